@@ -1,0 +1,80 @@
+//! The settings of a backend on Redis.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Backend;
+use crate::clock::Clock;
+use crate::node::Node;
+use crate::policy::{SHORTEST, check_duration};
+use crate::redis::{Remote, Server};
+use crate::{ConfigError, ConnectError};
+
+pub(super) const MAX_VALUE_SIZE: usize = 8 << 20;
+
+/// Makes a [`Backend`] on Redis.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # async fn start() -> Result<(), cache_core::ConnectError> {
+/// let backend = cache_core::Backend::builder()
+///     .redis_timeout(Duration::from_millis(100))
+///     .connect("redis://127.0.0.1:6379", "shop")
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    redis_timeout: Duration,
+    max_value_size: usize,
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        Self { redis_timeout: Duration::from_millis(250), max_value_size: MAX_VALUE_SIZE }
+    }
+
+    /// How long Redis may take to answer before it counts as down. Default: 250 ms.
+    pub fn redis_timeout(mut self, timeout: Duration) -> Self {
+        self.redis_timeout = timeout;
+        self
+    }
+
+    /// The size in bytes of the largest value that goes to Redis; a larger one is not cached. It
+    /// must be able to travel within `redis_timeout`. Default: 8 MiB. Redis allows 512 MiB.
+    pub fn max_value_size(mut self, bytes: usize) -> Self {
+        self.max_value_size = bytes;
+        self
+    }
+
+    /// Like [`Backend::connect`], with these settings.
+    pub async fn connect(self, url: &str, namespace: &str) -> Result<Backend, ConnectError> {
+        check_duration("redis_timeout", self.redis_timeout, SHORTEST)?;
+        if !(1..=512 << 20).contains(&self.max_value_size) {
+            return Err(
+                ConfigError::invalid("max_value_size", "must be from 1 byte to 512 MiB").into()
+            );
+        }
+        if namespace.trim().is_empty() {
+            return Err(ConfigError::invalid(
+                "namespace",
+                "is empty; use the name of your application",
+            )
+            .into());
+        }
+        let server = Server::new(url)?;
+        let node = Arc::new(Node::new(Clock::counter()));
+        let remote = Remote::connect(node.clone(), server, namespace, self.redis_timeout).await?;
+        Ok(Backend::new(node, Some(remote), self.max_value_size))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("redis_timeout", &self.redis_timeout)
+            .finish_non_exhaustive()
+    }
+}

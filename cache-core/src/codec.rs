@@ -1,0 +1,195 @@
+//! Values as bytes: named MessagePack in an envelope that detects damage and changes of shape.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 1 | [`FORMAT`] |
+//! | 4 | CRC-32 of the rest, little-endian |
+//! | 8 | the value's [`shape`], little-endian |
+//! | rest | MessagePack |
+
+use serde::de::DeserializeOwned;
+use serde::{Serialize, Serializer, ser};
+
+use crate::Error;
+use crate::key::canonical::{EncodeError, Encoder, Sink};
+
+const FORMAT: u8 = 1;
+
+/// What the engine needs from serde, without its bounds.
+pub(crate) struct Codec<V> {
+    pub(crate) encode: fn(&V) -> Result<Vec<u8>, Error>,
+    pub(crate) decode: fn(&[u8]) -> Option<V>,
+}
+
+impl<V> Clone for Codec<V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<V> Copy for Codec<V> {}
+
+impl<V: Serialize + DeserializeOwned> Codec<V> {
+    pub(crate) fn new() -> Self {
+        Self { encode, decode }
+    }
+}
+
+pub(crate) fn encode<V: Serialize>(value: &V) -> Result<Vec<u8>, Error> {
+    let unfit = |error: &dyn std::error::Error| Error::Value(error.to_string().into());
+    let mut bytes = Vec::with_capacity(256);
+    bytes.extend([FORMAT, 0, 0, 0, 0]);
+    bytes.extend(shape(value).map_err(|error| unfit(&error))?.to_le_bytes());
+    rmp_serde::encode::write_named(&mut bytes, value).map_err(|error| unfit(&error))?;
+    let crc = crc32fast::hash(&bytes[5..]);
+    bytes[1..5].copy_from_slice(&crc.to_le_bytes());
+    Ok(bytes)
+}
+
+/// The value that was encoded, or `None`; never another value.
+pub(crate) fn decode<V: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<V> {
+    let (crc, rest) = bytes.strip_prefix(&[FORMAT])?.split_first_chunk()?;
+    if crc32fast::hash(rest) != u32::from_le_bytes(*crc) {
+        return None;
+    }
+    let (written, payload) = rest.split_first_chunk()?;
+    let value = rmp_serde::from_slice(payload).ok()?;
+    (shape(&value).ok()? == u64::from_le_bytes(*written)).then_some(value)
+}
+
+/// A sum over all that serde sees of a value, in any order.
+///
+/// It tells apart what MessagePack does not: `Some(None)` from `None`, one variant of an untagged
+/// enum from another, and a field that is `None` from one that the writer did not have.
+fn shape<V: Serialize>(value: &V) -> Result<u64, EncodeError> {
+    struct Sum(u64);
+
+    impl Sink for Sum {
+        const IS_KEY: bool = false;
+
+        #[inline(always)]
+        fn push(&mut self, word: u64) {
+            let wide = u128::from(word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+            self.0 = self.0.wrapping_add(wide as u64 ^ (wide >> 64) as u64);
+        }
+    }
+
+    let mut encoder = Encoder(Sum(0));
+    value.serialize(&mut encoder)?;
+    Ok(encoder.0.0)
+}
+
+/// Whether `value` is a `None`, through any `Arc` or `Box`. It looks no further than the top.
+pub(crate) fn is_none<V: Serialize>(value: &V) -> bool {
+    value.serialize(OnlyNone).is_ok()
+}
+
+struct OnlyNone;
+
+macro_rules! reject {
+    ($($method:ident$(<$t:ident>)?($($arg:ty),*) -> $ok:ty;)*) => {$(
+        fn $method$(<$t: Serialize + ?Sized>)?(self, $(_: $arg),*) -> Result<$ok, std::fmt::Error> {
+            Err(std::fmt::Error)
+        }
+    )*};
+}
+
+type Never = ser::Impossible<(), std::fmt::Error>;
+
+impl Serializer for OnlyNone {
+    type Ok = ();
+    type Error = std::fmt::Error;
+    type SerializeSeq = Never;
+    type SerializeTuple = Never;
+    type SerializeTupleStruct = Never;
+    type SerializeTupleVariant = Never;
+    type SerializeMap = Never;
+    type SerializeStruct = Never;
+    type SerializeStructVariant = Never;
+
+    fn serialize_none(self) -> Result<(), std::fmt::Error> {
+        Ok(())
+    }
+
+    reject! {
+        serialize_bool(bool) -> (); serialize_char(char) -> ();
+        serialize_i8(i8) -> (); serialize_i16(i16) -> (); serialize_i32(i32) -> (); serialize_i64(i64) -> ();
+        serialize_u8(u8) -> (); serialize_u16(u16) -> (); serialize_u32(u32) -> (); serialize_u64(u64) -> ();
+        serialize_f32(f32) -> (); serialize_f64(f64) -> ();
+        serialize_str(&str) -> (); serialize_bytes(&[u8]) -> ();
+        serialize_some<T>(&T) -> ();
+        serialize_unit() -> ();
+        serialize_unit_struct(&'static str) -> ();
+        serialize_unit_variant(&'static str, u32, &'static str) -> ();
+        serialize_newtype_struct<T>(&'static str, &T) -> ();
+        serialize_newtype_variant<T>(&'static str, u32, &'static str, &T) -> ();
+        serialize_seq(Option<usize>) -> Never;
+        serialize_tuple(usize) -> Never;
+        serialize_tuple_struct(&'static str, usize) -> Never;
+        serialize_tuple_variant(&'static str, u32, &'static str, usize) -> Never;
+        serialize_map(Option<usize>) -> Never;
+        serialize_struct(&'static str, usize) -> Never;
+        serialize_struct_variant(&'static str, u32, &'static str, usize) -> Never;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+    use std::sync::Arc;
+
+    use serde::Deserialize;
+
+    use super::*;
+
+    fn reread<A: Serialize, B: Serialize + DeserializeOwned>(value: &A) -> Option<B> {
+        decode(&encode(value).unwrap())
+    }
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Old {
+        id: u32,
+    }
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct New {
+        id: u32,
+        email: Option<String>,
+    }
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Renamed {
+        no: Option<u32>,
+    }
+
+    #[test]
+    fn another_shape_is_a_miss() {
+        assert_eq!(reread::<_, New>(&Old { id: 1 }), None);
+        assert_eq!(reread::<_, Old>(&New { id: 1, email: None }), None);
+        assert_eq!(reread::<_, Renamed>(&Old { id: 1 }), None);
+        assert_eq!(reread::<_, Option<Option<u8>>>(&Some(None::<u8>)), None);
+    }
+
+    #[test]
+    fn collections_without_order_come_back() {
+        let value: HashMap<u32, HashSet<u32>> = (0..50).map(|n| (n, (0..n).collect())).collect();
+        assert_eq!(reread(&value), Some(value));
+    }
+
+    #[test]
+    fn any_flipped_bit_or_cut_is_a_miss() {
+        let bytes = encode(&New { id: 7, email: Some("a@example.com".into()) }).unwrap();
+        for bit in 0..bytes.len() * 8 {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(decode::<New>(&damaged), None);
+            assert_eq!(decode::<New>(&bytes[..bit / 8]), None);
+        }
+    }
+
+    #[test]
+    fn only_none_is_none() {
+        assert!(is_none(&None::<u8>) && is_none(&Arc::new(None::<u8>)));
+        assert!(!is_none(&Some(None::<u8>)) && !is_none(&()) && !is_none(&0) && !is_none(&[0; 0]));
+    }
+}

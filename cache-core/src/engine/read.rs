@@ -1,0 +1,316 @@
+//! A read that found no fresh local copy: who answers it, who loads, and who waits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::consult::Answer;
+use super::flight::{Flight, Lead, Outcome, Seat};
+use super::{Call, Engine, Hit, Refresh, Source, Ticket, Value};
+use crate::clock::Instant;
+use crate::key::Key;
+use crate::policy::Settings;
+use crate::redis::{Ending, History, Take};
+use crate::stats::Count;
+
+/// How often a waiter asks Redis again, in case a notice was lost.
+const POLL: Duration = Duration::from_millis(200);
+/// After this many failed loads in a row, waiters stop waiting for each other.
+const MAX_FAILURES: u8 = 2;
+
+/// What a caller must do next.
+#[must_use]
+pub enum Step<V: Value> {
+    /// Return this value.
+    Hit(Hit<V>),
+    /// Return this value, and see to its refresh.
+    Stale(Hit<V>, Refresh<V>),
+    /// Run the loader.
+    Load(Ticket<V>),
+    /// Give up: `wait` ran out under `lock`.
+    TimedOut,
+}
+
+/// One caller's way through the engine.
+struct Reader<'a, V: Value> {
+    engine: &'a Arc<Engine<V>>,
+    call: &'a Call,
+    key: &'a Key,
+    settings: &'a Settings,
+    began: Instant,
+    may_wait: bool,
+    waited: bool,
+    failures: u8,
+}
+
+enum Turn<V: Value> {
+    Done(Step<V>),
+    Again,
+    WouldWait,
+}
+
+impl<V: Value> Engine<V> {
+    /// Finds a value for the call, or gives it the turn to load one.
+    pub async fn begin(self: &Arc<Self>, call: &Call) -> Step<V> {
+        self.read(call, true).await.unwrap_or(Step::TimedOut)
+    }
+
+    /// Gives `None` only where it would have to wait for another's load, and may not.
+    pub(super) async fn read(self: &Arc<Self>, call: &Call, may_wait: bool) -> Option<Step<V>> {
+        let policy = self.policy.load_full();
+        let settings = policy.settings();
+        let (Ok(key), true) = (&call.key, settings.enabled) else {
+            if let Err(error) = &call.key {
+                self.note_unencodable(error);
+            }
+            self.stats.bump(Count::Pass);
+            return Some(Step::Load(Ticket::uncached(self)));
+        };
+        let began = self.clock.now();
+        let mut reader = Reader {
+            engine: self,
+            call,
+            key,
+            settings,
+            began,
+            may_wait,
+            waited: false,
+            failures: 0,
+        };
+        loop {
+            match reader.turn().await {
+                Turn::Done(step) => {
+                    self.count(&step, reader.waited);
+                    return Some(step);
+                }
+                Turn::Again => {}
+                Turn::WouldWait => return None,
+            }
+        }
+    }
+
+    fn count(&self, step: &Step<V>, waited: bool) {
+        let kind = match step {
+            Step::Hit(hit) | Step::Stale(hit, _) => {
+                self.stats.add(Count::StaleHit, hit.stale.into());
+                match hit.source {
+                    Source::Local => Count::LocalHit,
+                    Source::Shared => Count::SharedHit,
+                    Source::Load | Source::StandIn => Count::Miss,
+                }
+            }
+            Step::Load(ticket) if ticket.is_pass() && !waited => Count::Pass,
+            Step::Load(_) => Count::Miss,
+            Step::TimedOut => {
+                self.stats.bump(Count::Timeout);
+                Count::Miss
+            }
+        };
+        self.stats.bump(kind);
+        self.stats.add(Count::Wait, (waited && matches!(kind, Count::Miss)).into());
+    }
+
+    /// An expired value that may stand in for the flight's load, for a call that `began` then.
+    pub(super) fn stand_in(&self, flight: &Flight<V>, began: Instant) -> Option<Hit<V>> {
+        if !flight.is_refresh && flight.policy.settings().stale_if_error.is_zero() {
+            return None;
+        }
+        let now = self.clock.now();
+        self.copies.peek(&flight.key, |copy| {
+            let good =
+                copy.serves(flight.tagger) && !copy.is_spent(now) && began <= copy.trusted_until;
+            good.then(|| copy.hit(Source::StandIn, now))
+        })
+    }
+}
+
+impl<V: Value> Reader<'_, V> {
+    async fn turn(&mut self) -> Turn<V> {
+        if let Some(hit) = self.usable_copy() {
+            return self.serve(hit);
+        }
+        if self.engine.is_marked(self.key) {
+            return self.load_alone();
+        }
+        match self.engine.board(self.key, self.call, false) {
+            Seat::Lead(lead) => match self.usable_copy() {
+                // Another flight landed between the first look and this one's start.
+                Some(hit) => self.share(lead, hit),
+                None if self.call.store => self.lead(lead, Take::Lease).await,
+                None => match self.engine.peek(&lead.flight).await {
+                    Some(hit) => self.share(lead, hit),
+                    None => self.load_alone(),
+                },
+            },
+            Seat::Join(flight) => Box::pin(self.join(flight)).await,
+        }
+    }
+
+    fn usable_copy(&self) -> Option<Hit<V>> {
+        let now = self.engine.clock.now();
+        self.engine.copies.read(self.key.borrowed(), |copy| {
+            let usable = copy.serves(self.call.tagger)
+                && now < copy.times.usable_until.min(copy.trusted_until);
+            usable.then(|| copy.hit(Source::Local, now))
+        })
+    }
+
+    /// Ends the flight with a value from a tier.
+    fn share(&self, lead: Lead<V>, hit: Hit<V>) -> Turn<V> {
+        lead.land(|| Outcome::Value(hit.clone()));
+        drop(lead);
+        self.serve(hit)
+    }
+
+    fn serve(&self, hit: Hit<V>) -> Turn<V> {
+        let refresh = (hit.stale && self.call.store && self.settings.refresh_after.is_some())
+            .then(|| Refresh::claim(self.engine, self.key, self.call))
+            .flatten();
+        Turn::Done(match refresh {
+            Some(refresh) => Step::Stale(hit, refresh),
+            None => Step::Hit(hit),
+        })
+    }
+
+    fn load_alone(&self) -> Turn<V> {
+        Turn::Done(Step::Load(if self.call.store {
+            Ticket::pass(self.engine, self.key)
+        } else {
+            Ticket::uncached(self.engine)
+        }))
+    }
+
+    /// Stops waiting for others after too many failures.
+    fn scatter(&self, flight: &Flight<V>) -> Turn<V> {
+        match self.engine.stand_in(flight, self.began) {
+            Some(hit) => Turn::Done(Step::Hit(hit)),
+            None if self.settings.is_lock() => Turn::Again,
+            None => self.load_alone(),
+        }
+    }
+
+    /// When this caller acts on having waited too long for `flight`.
+    fn patience(&self, flight: &Flight<V>) -> Instant {
+        match (self.settings.is_lock(), self.call.may_time_out) {
+            (true, true) => self.began + self.settings.wait,
+            (true, false) => Instant::NEVER,
+            (false, _) => self.began.max(flight.last_load.get()) + self.settings.wait,
+        }
+    }
+
+    /// How the call ends, now that it has waited too long, if it ends without a load.
+    fn give_up(&self, flight: &Flight<V>) -> Option<Turn<V>> {
+        let step = self.engine.stand_in(flight, self.began).map(Step::Hit);
+        step.or(self.settings.is_lock().then_some(Step::TimedOut)).map(Turn::Done)
+    }
+
+    /// Waits for a flight on this node.
+    async fn join(&mut self, flight: Arc<Flight<V>>) -> Turn<V> {
+        // Nobody waits for a refresh just because the old value is due for a check.
+        if (flight.is_refresh || !self.call.store)
+            && let Some(hit) = self.engine.peek(&flight).await
+        {
+            return self.serve(hit);
+        }
+        if !self.call.store || flight.is_reentered() {
+            return Turn::Done(Step::Load(Ticket::uncached(self.engine)));
+        }
+        if !self.may_wait {
+            return Turn::WouldWait;
+        }
+        self.waited = true;
+        let clock = &self.engine.clock;
+        loop {
+            let lock = self.settings.is_lock();
+            match clock
+                .before(self.patience(&flight).min(flight.overdue_at()), flight.outcome())
+                .await
+            {
+                Some(Outcome::Value(hit)) => return self.serve(hit),
+                Some(Outcome::Declined) if !lock => return self.load_alone(),
+                Some(Outcome::Failed(failures)) => {
+                    self.failures = failures.max(self.failures.saturating_add(1));
+                    return if self.failures < MAX_FAILURES {
+                        Turn::Again
+                    } else {
+                        self.scatter(&flight)
+                    };
+                }
+                Some(Outcome::Declined | Outcome::Abandoned) => return Turn::Again,
+                None if clock.now() >= self.patience(&flight) => {
+                    if let Some(turn) = self.give_up(&flight) {
+                        return turn;
+                    }
+                    // A void flight's result is kept nowhere, so a load that helps it is wasted.
+                    if !(flight.tags.is_alive() && self.engine.flights.is_current(&flight)) {
+                        return Turn::Again;
+                    }
+                    if flight.claim_extra_load(clock.now()) {
+                        return self.lead(Lead::new(self.engine, flight), Take::Share).await;
+                    }
+                }
+                None if clock.now() >= flight.overdue_at() => return Turn::Again,
+                None => {}
+            }
+        }
+    }
+
+    /// Gets this node's flight a value or the lease, waiting for other nodes if it must.
+    async fn lead(&mut self, mut lead: Lead<V>, mut take: Take) -> Turn<V> {
+        let (engine, flight) = (self.engine, lead.flight.clone());
+        let mut history = History::default();
+        loop {
+            // Made before the read, so that a notice that overtakes the reply is not lost.
+            let notice = engine.hub.node.bell(&engine.name, self.key).notified();
+            let (answer, ending) = engine.consult(&flight, false, take, &mut history).await;
+            self.failures = self.failures.saturating_add((ending == Some(Ending::Failed)).into());
+            let declined = ending == Some(Ending::Declined) && !self.settings.is_lock();
+            let scattered =
+                ending.is_some() && self.failures >= MAX_FAILURES && !self.settings.is_lock();
+            let until = match answer {
+                Answer::Found(hit) => {
+                    drop(flight);
+                    let hit = if history.has_waited() {
+                        Hit { source: Source::Load, stale: false, ..hit }
+                    } else {
+                        hit
+                    };
+                    return self.share(lead, hit);
+                }
+                _ if declined => {
+                    engine.mark(self.key);
+                    lead.land(|| Outcome::Declined);
+                    return self.load_alone();
+                }
+                _ if scattered => {
+                    lead.on_drop = Outcome::Failed(self.failures);
+                    drop((answer, lead));
+                    return self.scatter(&flight);
+                }
+                Answer::Free(grant) => {
+                    return Turn::Done(Step::Load(Ticket::lead(
+                        lead,
+                        grant,
+                        self.began,
+                        self.failures,
+                    )));
+                }
+                Answer::Busy { until } => until,
+            };
+            if !self.may_wait {
+                return Turn::WouldWait;
+            }
+            self.waited = true;
+            let now = engine.clock.now();
+            if now >= self.patience(&flight) {
+                if let Some(turn) = self.give_up(&flight) {
+                    return turn;
+                }
+                if flight.claim_extra_load(now) {
+                    take = Take::Share;
+                    continue;
+                }
+            }
+            engine.clock.before(self.patience(&flight).min(until).min(now + POLL), notice).await;
+        }
+    }
+}

@@ -1,0 +1,392 @@
+//! The canonical form of a `Serialize` value: a sequence of `u64` words.
+//!
+//! Each item starts with a header, whose low byte is a [`kind`] and whose other bytes hold a
+//! small number or a length. Every item says where it ends, which makes the form injective.
+//! Integers lose their width, and maps and hash sets their order, so equal values encode alike.
+//! Whole words are faster to write, hash and compare than bytes.
+
+use std::fmt::Display;
+use std::io::Write as _;
+
+use serde::ser::{self, Serialize};
+use smallvec::SmallVec;
+
+/// The low byte of a header. These numbers are part of the stored format.
+pub(super) mod kind {
+    /// The header holds the number.
+    pub const UINT: u8 = 0;
+    /// The header holds the complement of the number.
+    pub const NEGATIVE: u8 = 1;
+    /// Two words follow, low then high.
+    pub const WIDE_UINT: u8 = 2;
+    pub const WIDE_NEGATIVE: u8 = 3;
+    /// The bits of an `f64` follow.
+    pub const FLOAT: u8 = 4;
+    pub const BOOL: u8 = 5;
+    /// The header holds a length in bytes, which follow in little-endian words padded with zeros.
+    pub const STR: u8 = 6;
+    pub const BYTES: u8 = 7;
+    /// The name of a type, variant or field, laid out as a string.
+    pub const NAME: u8 = 8;
+    pub const DIGEST: u8 = 9;
+    pub const UNIT: u8 = 10;
+    pub const NONE: u8 = 11;
+    pub const SOME: u8 = 12;
+    /// Items follow until `END`.
+    pub const SEQ: u8 = 13;
+    pub const MAP: u8 = 14;
+    pub const END: u8 = 15;
+}
+
+/// Where the words go.
+pub(crate) trait Sink {
+    /// Whether it builds a key, for which order matters and the width of numbers does not.
+    const IS_KEY: bool;
+
+    fn push(&mut self, word: u64);
+
+    /// How many words it has.
+    fn position(&self) -> usize {
+        0
+    }
+
+    /// Sorts the items that begin at `starts`. The last one runs to the end.
+    fn sort(&mut self, _starts: &[usize]) {}
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct EncodeError(Box<str>);
+
+impl ser::Error for EncodeError {
+    fn custom<T: Display>(message: T) -> Self {
+        Self(message.to_string().into())
+    }
+}
+
+type Done = Result<(), EncodeError>;
+
+pub(crate) struct Encoder<S>(pub(crate) S);
+
+impl<S: Sink> Encoder<S> {
+    #[inline(always)]
+    fn header(&mut self, kind: u8, small: u64) {
+        self.0.push(small << 8 | u64::from(kind));
+    }
+
+    #[inline(always)]
+    fn magnitude(&mut self, narrow: u8, wide: u8, n: u128) {
+        if n < 1 << 56 {
+            self.header(narrow, n as u64);
+        } else {
+            self.header(wide, 0);
+            self.0.push(n as u64);
+            self.0.push((n >> 64) as u64);
+        }
+    }
+
+    #[inline]
+    pub(super) fn bytes(&mut self, kind: u8, bytes: &[u8]) {
+        self.header(kind, bytes.len() as u64);
+        let (words, tail) = bytes.as_chunks::<8>();
+        for word in words {
+            self.0.push(u64::from_le_bytes(*word));
+        }
+        if !tail.is_empty() {
+            self.0.push(match bytes.last_chunk::<8>() {
+                Some(last) => u64::from_le_bytes(*last) >> (64 - 8 * tail.len()),
+                None => tail.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte)),
+            });
+        }
+    }
+
+    /// An untagged enum can decode as another variant that differs only in an integer's width.
+    #[inline(always)]
+    fn width(&mut self, bytes: usize, signed: bool) {
+        if !S::IS_KEY {
+            self.header(kind::UNIT, 2 * bytes as u64 + u64::from(signed));
+        }
+    }
+
+    /// The name of a type keeps `UserId(1)` apart from `OrgId(1)`.
+    #[inline]
+    fn name(&mut self, name: &str) {
+        self.bytes(kind::NAME, name.as_bytes());
+    }
+
+    #[inline]
+    fn open(&mut self, kind: u8) -> Result<&mut Self, EncodeError> {
+        self.header(kind, 0);
+        Ok(self)
+    }
+
+    #[inline]
+    fn close(&mut self) -> Done {
+        self.header(kind::END, 0);
+        Ok(())
+    }
+
+    fn unordered(&mut self, kind: u8) -> Unordered<'_, S> {
+        self.header(kind, 0);
+        Unordered { encoder: self, starts: SmallVec::new() }
+    }
+}
+
+/// Serde presents a hash set as a plain sequence; only its type's name gives it away.
+fn has_no_order<Collection>() -> bool {
+    let name = std::any::type_name::<Collection>();
+    let outer = name.split_once('<').map_or(name, |(outer, _)| outer);
+    outer.ends_with("HashSet") || outer.ends_with("BinaryHeap")
+}
+
+macro_rules! widen {
+    ($($method:ident($narrow:ty) => $wide:ident,)*) => {$(
+        #[inline(always)]
+        fn $method(self, n: $narrow) -> Done {
+            self.width(size_of::<$narrow>(), <$narrow>::MIN != <$narrow>::default());
+            self.$wide(n.into())
+        }
+    )*};
+}
+
+impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
+    type Ok = ();
+    type Error = EncodeError;
+    type SerializeSeq = Self;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeStruct = Self;
+    type SerializeStructVariant = Self;
+    type SerializeMap = Unordered<'a, S>;
+
+    widen! {
+        serialize_u8(u8) => serialize_u128,
+        serialize_u16(u16) => serialize_u128,
+        serialize_u32(u32) => serialize_u128,
+        serialize_u64(u64) => serialize_u128,
+        serialize_i8(i8) => serialize_i128,
+        serialize_i16(i16) => serialize_i128,
+        serialize_i32(i32) => serialize_i128,
+        serialize_i64(i64) => serialize_i128,
+        serialize_f32(f32) => serialize_f64,
+    }
+
+    #[inline(always)]
+    fn serialize_u128(self, n: u128) -> Done {
+        self.magnitude(kind::UINT, kind::WIDE_UINT, n);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn serialize_i128(self, n: i128) -> Done {
+        match u128::try_from(n) {
+            Ok(n) => self.magnitude(kind::UINT, kind::WIDE_UINT, n),
+            Err(_) => self.magnitude(kind::NEGATIVE, kind::WIDE_NEGATIVE, !n as u128),
+        }
+        Ok(())
+    }
+
+    fn serialize_f64(self, n: f64) -> Done {
+        self.header(kind::FLOAT, 0);
+        self.0.push(if n.is_nan() { f64::NAN } else { n }.to_bits());
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_bool(self, flag: bool) -> Done {
+        self.header(kind::BOOL, flag.into());
+        Ok(())
+    }
+
+    fn serialize_char(self, c: char) -> Done {
+        self.serialize_str(c.encode_utf8(&mut [0; 4]))
+    }
+
+    #[inline]
+    fn serialize_str(self, text: &str) -> Done {
+        self.bytes(kind::STR, text.as_bytes());
+        Ok(())
+    }
+
+    fn collect_str<T: Display + ?Sized>(self, value: &T) -> Done {
+        let mut text = SmallVec::<[u8; 256]>::new();
+        write!(text, "{value}").map_err(ser::Error::custom)?;
+        self.bytes(kind::STR, &text);
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_bytes(self, bytes: &[u8]) -> Done {
+        self.bytes(kind::BYTES, bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_none(self) -> Done {
+        self.open(kind::NONE).map(drop)
+    }
+
+    #[inline]
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
+        value.serialize(self.open(kind::SOME)?)
+    }
+
+    #[inline]
+    fn serialize_unit(self) -> Done {
+        self.open(kind::UNIT).map(drop)
+    }
+
+    #[inline]
+    fn serialize_unit_struct(self, name: &'static str) -> Done {
+        self.name(name);
+        self.serialize_unit()
+    }
+
+    #[inline]
+    fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Done {
+        self.serialize_newtype_variant(name, index, variant, &())
+    }
+
+    #[inline]
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        value: &T,
+    ) -> Done {
+        self.name(name);
+        value.serialize(self)
+    }
+
+    #[inline]
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        _: u32,
+        variant: &'static str,
+        value: &T,
+    ) -> Done {
+        self.name(name);
+        self.name(variant);
+        value.serialize(self)
+    }
+
+    #[inline]
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self, EncodeError> {
+        self.open(kind::SEQ)
+    }
+
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Done {
+        if S::IS_KEY && has_no_order::<I>() {
+            let mut set = self.unordered(kind::SEQ);
+            items
+                .into_iter()
+                .try_for_each(|item| ser::SerializeMap::serialize_key(&mut set, &item))?;
+            ser::SerializeMap::end(set)
+        } else {
+            self.open(kind::SEQ)?;
+            items.into_iter().try_for_each(|item| item.serialize(&mut *self))?;
+            self.close()
+        }
+    }
+
+    #[inline]
+    fn serialize_tuple(self, _: usize) -> Result<Self, EncodeError> {
+        self.open(kind::SEQ)
+    }
+
+    #[inline]
+    fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Self, EncodeError> {
+        self.name(name);
+        self.open(kind::SEQ)
+    }
+
+    #[inline]
+    fn serialize_tuple_variant(
+        self,
+        name: &'static str,
+        _: u32,
+        variant: &'static str,
+        len: usize,
+    ) -> Result<Self, EncodeError> {
+        self.name(name);
+        self.name(variant);
+        self.serialize_tuple(len)
+    }
+
+    fn serialize_map(self, _: Option<usize>) -> Result<Unordered<'a, S>, EncodeError> {
+        Ok(self.unordered(kind::MAP))
+    }
+
+    #[inline]
+    fn serialize_struct(self, name: &'static str, len: usize) -> Result<Self, EncodeError> {
+        self.serialize_tuple_struct(name, len)
+    }
+
+    #[inline]
+    fn serialize_struct_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        variant: &'static str,
+        len: usize,
+    ) -> Result<Self, EncodeError> {
+        self.serialize_tuple_variant(name, index, variant, len)
+    }
+}
+
+macro_rules! in_order {
+    ($($group:ident::$method:ident($($field:ident)?),)*) => {$(
+        impl<S: Sink> ser::$group for &mut Encoder<S> {
+            type Ok = ();
+            type Error = EncodeError;
+
+            #[inline]
+            fn $method<T: Serialize + ?Sized>(&mut self, $($field: &'static str,)? value: &T) -> Done {
+                $(self.name($field);)?
+                value.serialize(&mut **self)
+            }
+
+            #[inline]
+            fn end(self) -> Done {
+                self.close()
+            }
+        }
+    )*};
+}
+
+in_order! {
+    SerializeSeq::serialize_element(),
+    SerializeTuple::serialize_element(),
+    SerializeTupleStruct::serialize_field(),
+    SerializeTupleVariant::serialize_field(),
+    SerializeStruct::serialize_field(field),
+    SerializeStructVariant::serialize_field(field),
+}
+
+/// A map or a set, whose items are sorted when it ends.
+pub(crate) struct Unordered<'a, S> {
+    encoder: &'a mut Encoder<S>,
+    starts: SmallVec<[usize; 32]>,
+}
+
+impl<S: Sink> ser::SerializeMap for Unordered<'_, S> {
+    type Ok = ();
+    type Error = EncodeError;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
+        if S::IS_KEY {
+            self.starts.push(self.encoder.0.position());
+        }
+        key.serialize(&mut *self.encoder)
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        value.serialize(&mut *self.encoder)
+    }
+
+    fn end(self) -> Done {
+        self.encoder.0.sort(&self.starts);
+        self.encoder.close()
+    }
+}

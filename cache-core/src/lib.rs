@@ -1,0 +1,64 @@
+//! Caching strategies for tokio services, in the process or across a fleet on Redis.
+//!
+//! ```
+//! use cache_core::cached;
+//!
+//! #[cached(ttl = "30s")]
+//! async fn greeting(id: u64) -> std::io::Result<String> {
+//!     Ok(format!("Hello, user {id}"))
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! greeting(7).await?;
+//! greeting(7).await?;
+//! assert_eq!(greeting_cache().stats().hits, 1);
+//! greeting_cache().invalidate(7).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! That needs no set-up. For a fleet, [connect](Backend::connect) and [install](Backend::install)
+//! a [`Backend`] first.
+//!
+//! | To | Use |
+//! |---|---|
+//! | cache a function | `#[cached]`, and `#[invalidates]` on the function that writes |
+//! | cache without macros | [`Cache`] and [`Policy`] |
+//! | hold a large set on every node | [`PreloadedSet`] |
+//! | limit concurrency in the fleet | [`Limiter`], or `#[limited]` |
+
+pub mod adapter;
+mod backend;
+mod cache;
+mod clock;
+mod codec;
+mod engine;
+mod error;
+#[doc(hidden)]
+pub mod expansion;
+mod handle;
+mod invalidation;
+mod key;
+mod limit;
+mod local;
+mod node;
+mod policy;
+mod preload;
+mod redis;
+mod stats;
+
+#[cfg(feature = "macros")]
+pub use cache_macros::{cached, invalidates, limited};
+
+pub use self::backend::{Backend, Builder, Health};
+pub use self::cache::Cache;
+pub use self::engine::{Inspection, Loader, Tier, Value};
+pub use self::error::{
+    ConfigError, ConnectError, Error, InstallError, LoadError, NotLoaded, RedisError, WaitTimeout,
+};
+pub use self::handle::{AnyKey, AsKey, Handle, Part, PreloadHandle};
+pub use self::invalidation::Invalidation;
+pub use self::key::{Lookup, Secret};
+pub use self::limit::{Holder, LimitError, Limiter, Permit, PermitId, Usage};
+pub use self::policy::{Amount, Empty, Policy, Strategy};
+pub use self::preload::{Member, PreloadedSet, Progress, Snapshot};
+pub use self::stats::Stats;

@@ -1,0 +1,279 @@
+//! A bounded map whose reads take no lock and write to no shared memory.
+
+mod fifo;
+
+use std::hash::{Hash, Hasher};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+
+use papaya::{Equivalent, Guard};
+use parking_lot::Mutex;
+
+use self::fifo::{Fifo, Queue, Seat};
+use crate::key::{Key, KeyRef, Prehashed};
+
+/// How many reads an entry can save up against eviction.
+const MAX_READS: u8 = 3;
+
+/// Removed entries are freed in batches. One of this weight is freed without waiting for a batch.
+const HEAVY: u64 = 64 << 10;
+
+pub(crate) struct Local<T> {
+    map: papaya::HashMap<Resident, Slot<T>, Prehashed>,
+    /// Held for every write to the map.
+    fifo: Mutex<Fifo>,
+    capacity: AtomicU64,
+}
+
+#[derive(PartialEq, Eq)]
+struct Resident {
+    key: Key,
+    seat_number: u64,
+}
+
+struct Slot<T> {
+    reads: AtomicU8,
+    in_main: AtomicBool,
+    weight: u64,
+    item: T,
+}
+
+impl<T> Slot<T> {
+    fn queue(&self) -> Queue {
+        if self.in_main.load(Relaxed) { Queue::Main } else { Queue::Small }
+    }
+}
+
+impl<T> Local<T> {
+    pub(crate) fn new(capacity: u64) -> Self {
+        let map = papaya::HashMap::builder().hasher(Prehashed::default()).build();
+        Self { map, fifo: Mutex::default(), capacity: AtomicU64::new(capacity) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn read<R>(&self, key: KeyRef<'_>, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        let guard = self.map.guard();
+        let slot = self.map.get(&key, &guard)?;
+        let reads = slot.reads.load(Relaxed);
+        if reads < MAX_READS {
+            slot.reads.store(reads + 1, Relaxed);
+        }
+        read(&slot.item)
+    }
+
+    /// Like [`read`](Self::read), but does not count as a use.
+    pub(crate) fn peek<R>(&self, key: &Key, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        read(&self.map.get(&key.borrowed(), &self.map.guard())?.item)
+    }
+
+    /// Adds or replaces an item, and returns how many others it evicted. An item heavier than the
+    /// capacity is dropped. Items that are `spent` go first, and are not counted.
+    pub(crate) fn insert(
+        &self,
+        key: &Key,
+        item: T,
+        weight: u64,
+        spent: impl Fn(&T) -> bool,
+    ) -> u64 {
+        let capacity = self.capacity.load(Relaxed);
+        if weight > capacity {
+            self.remove(key);
+            return 0;
+        }
+        let guard = self.map.guard();
+        let mut fifo = self.fifo.lock();
+        let old = self.map.get_key_value(&key.borrowed(), &guard);
+        let (seat_number, queue, reads) = match old {
+            Some((resident, old)) => {
+                fifo.refund(old.queue(), old.weight);
+                (resident.seat_number, old.queue(), old.reads.load(Relaxed))
+            }
+            None => {
+                let (seat, queue) = fifo.admit(key.hash());
+                (seat.number, queue, 0)
+            }
+        };
+        fifo.charge(queue, weight);
+        let slot =
+            Slot { reads: reads.into(), in_main: (queue == Queue::Main).into(), weight, item };
+        self.map.insert(Resident { key: key.clone(), seat_number }, slot, &guard);
+
+        self.drop_spent(&mut fifo, &guard, &spent);
+        let mut evicted = 0;
+        while fifo.weight() > capacity {
+            let queue = fifo.crowded(capacity);
+            let Some(seat) = fifo.pop(queue) else { break };
+            evicted += u64::from(self.evict(&mut fifo, seat, &guard, &spent));
+        }
+        drop(fifo);
+        if weight >= HEAVY {
+            guard.flush();
+        }
+        evicted
+    }
+
+    /// Frees expired items bit by bit, in a map that never fills up too.
+    fn drop_spent(&self, fifo: &mut Fifo, guard: &impl Guard, spent: impl Fn(&T) -> bool) {
+        for queue in [Queue::Small, Queue::Small, Queue::Main] {
+            let Some(seat) = fifo.front(queue) else { continue };
+            if self.map.get(&seat, guard).is_none_or(|slot| spent(&slot.item)) {
+                fifo.pop(queue);
+                self.unseat(fifo, &seat, guard);
+            }
+        }
+    }
+
+    /// Evicts the entry that has come to the front of its queue, unless it has earned another round.
+    fn evict(
+        &self,
+        fifo: &mut Fifo,
+        seat: Seat,
+        guard: &impl Guard,
+        spent: impl Fn(&T) -> bool,
+    ) -> bool {
+        let Some(slot) = self.map.get(&seat, guard) else { return false };
+        let (queue, reads, spent) = (slot.queue(), slot.reads.load(Relaxed), spent(&slot.item));
+        if reads == 0 || spent {
+            self.unseat(fifo, &seat, guard);
+            if queue == Queue::Small {
+                fifo.haunt(seat.hash);
+            }
+            return !spent;
+        }
+        slot.reads.store(reads - 1, Relaxed);
+        slot.in_main.store(true, Relaxed);
+        fifo.refund(queue, slot.weight);
+        fifo.charge(Queue::Main, slot.weight);
+        fifo.push(Queue::Main, seat);
+        false
+    }
+
+    fn unseat(
+        &self,
+        fifo: &mut Fifo,
+        which: &(impl Equivalent<Resident> + Hash),
+        guard: &impl Guard,
+    ) {
+        if let Some(slot) = self.map.remove(which, guard) {
+            fifo.refund(slot.queue(), slot.weight);
+        }
+    }
+
+    pub(crate) fn remove(&self, key: &Key) {
+        let guard = self.map.guard();
+        if self.map.contains_key(&key.borrowed(), &guard) {
+            let mut fifo = self.fifo.lock();
+            self.unseat(&mut fifo, &key.borrowed(), &guard);
+            fifo.sweep(|seat| self.map.contains_key(&seat, &guard));
+        }
+    }
+
+    pub(crate) fn clear(&self) {
+        let guard = self.map.guard();
+        let mut fifo = self.fifo.lock();
+        if fifo.len() > 0 {
+            self.map.clear(&guard);
+            *fifo = Fifo::default();
+            drop(fifo);
+            guard.flush();
+        }
+    }
+
+    /// Takes effect at the next insertion.
+    pub(crate) fn resize(&self, capacity: u64) {
+        self.capacity.store(capacity, Relaxed);
+    }
+
+    /// The number of items, and their weight.
+    pub(crate) fn size(&self) -> (u64, u64) {
+        let fifo = self.fifo.lock();
+        (fifo.len() as u64, fifo.weight())
+    }
+}
+
+impl Hash for Resident {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.key.hash());
+    }
+}
+
+impl Hash for Seat {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+impl Equivalent<Resident> for KeyRef<'_> {
+    #[inline(always)]
+    fn equivalent(&self, resident: &Resident) -> bool {
+        *self == resident.key.borrowed()
+    }
+}
+
+impl Equivalent<Resident> for Seat {
+    #[inline]
+    fn equivalent(&self, resident: &Resident) -> bool {
+        self.number == resident.seat_number
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    fn key(n: u64) -> Key {
+        Key::encode(&n).unwrap()
+    }
+
+    fn get(local: &Local<u64>, n: u64) -> Option<u64> {
+        local.read(key(n).borrowed(), |item| Some(*item))
+    }
+
+    #[test]
+    fn it_holds_the_last_write_and_never_more_than_its_capacity() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let (local, mut written) = (Local::new(500), HashMap::new());
+        for step in 0..50_000 {
+            let n = rng.u64(..300);
+            match rng.u8(..4) {
+                0 => {
+                    local.remove(&key(n));
+                    written.remove(&n);
+                }
+                1 => assert!(get(&local, n).is_none_or(|item| Some(&item) == written.get(&n))),
+                _ => {
+                    let weight = if rng.u8(..) == 0 { rng.u64(400..600) } else { rng.u64(1..10) };
+                    local.insert(&key(n), step, weight, |_| false);
+                    written.insert(n, step);
+                }
+            }
+            let (len, weight) = local.size();
+            assert!(weight <= 500);
+            assert_eq!(len, local.map.len() as u64);
+        }
+    }
+
+    #[test]
+    fn a_scan_does_not_flush_what_is_read() {
+        let local = Local::new(100);
+        for n in 0..50 {
+            local.insert(&key(n), n, 1, |_| false);
+            get(&local, n);
+        }
+        let evicted: u64 = (1000..11_000).map(|n| local.insert(&key(n), n, 1, |_| false)).sum();
+        assert_eq!(evicted, 9950);
+        assert!((0..50).all(|n| get(&local, n) == Some(n)));
+    }
+
+    #[test]
+    fn spent_items_leave_before_the_map_is_full() {
+        let local = Local::new(1_000_000);
+        for n in 0..10_000 {
+            local.insert(&key(n), n, 1, |item| item + 100 < n);
+        }
+        assert!(local.size().0 <= 102);
+    }
+}

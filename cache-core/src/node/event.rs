@@ -1,0 +1,59 @@
+//! What nodes tell each other. The names of variants and fields are part of the notice format.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::key::Key;
+
+/// Something that can be invalidated.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Target {
+    Entry(Arc<str>, Key),
+    Tag(TagId),
+    Preload(Arc<str>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum TagId {
+    /// Every entry of every cache has this tag.
+    All,
+    /// Every entry of one cache has this tag.
+    Cache(Arc<str>),
+    Named(Key),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Event {
+    Invalidated(Target),
+    /// A load replaced or removed an entry.
+    Changed(Arc<str>, Key),
+    /// A load gave up its lease, and left the entry as it was.
+    Released(Arc<str>, Key),
+    /// A build of preloaded data ended.
+    Built(Arc<str>),
+}
+
+/// What a listener hears of the events that concern it.
+#[derive(Clone, Copy)]
+pub(crate) enum News<'a> {
+    Invalidated(&'a Key),
+    Changed(&'a Key),
+    Cleared,
+    Built,
+    /// One of this node's claims was handed a permit, or had it revoked.
+    Permit(&'a [u8]),
+    /// Notices may have been missed.
+    Gap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Topic {
+    Cache(Arc<str>),
+    Preload(Arc<str>),
+    Permits,
+}
+
+pub(crate) trait Listener: Send + Sync {
+    fn hear(&self, news: News<'_>);
+}

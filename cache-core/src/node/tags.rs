@@ -1,0 +1,108 @@
+//! Tags as this node knows them.
+//!
+//! Each copy and flight holds the [`Tag`]s that it depends on. Invalidating a tag kills that one
+//! object, which ends them all at once; whoever asks for the tag next gets a new one.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
+use super::TagId;
+use crate::redis::Remembered;
+
+pub(crate) struct Tag {
+    pub(crate) id: TagId,
+    alive: AtomicBool,
+    pub(crate) token: Remembered,
+}
+
+impl Tag {
+    #[inline(always)]
+    pub(crate) fn is_alive(&self) -> bool {
+        self.alive.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn kill(&self) {
+        self.alive.store(false, Ordering::SeqCst);
+    }
+}
+
+/// The tags of one entry.
+#[derive(Clone)]
+pub(crate) struct TagSet {
+    /// The cache's own tag. It also dies with [`TagId::All`].
+    pub(crate) cache: Arc<Tag>,
+    pub(crate) named: Box<[Arc<Tag>]>,
+}
+
+impl TagSet {
+    #[inline(always)]
+    pub(crate) fn is_alive(&self) -> bool {
+        self.cache.is_alive() && self.named.iter().all(|tag| tag.is_alive())
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Tag>> {
+        std::iter::once(&self.cache).chain(&self.named)
+    }
+
+    /// Every tag whose invalidation ends the entry.
+    pub(crate) fn ids(&self) -> impl Iterator<Item = &TagId> {
+        self.iter().map(|tag| &tag.id).chain([&TagId::All])
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tags(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    tags: HashMap<TagId, Weak<Tag>>,
+    sweep_at: usize,
+}
+
+impl Tags {
+    pub(crate) fn get(&self, id: &TagId) -> Arc<Tag> {
+        let mut table = self.0.lock();
+        if let Some(tag) = table.tags.get(id).and_then(Weak::upgrade).filter(|tag| tag.is_alive()) {
+            return tag;
+        }
+        if table.tags.len() >= table.sweep_at {
+            table.tags.retain(|_, tag| tag.strong_count() > 0);
+            table.sweep_at = 2 * table.tags.len() + 64;
+        }
+        let tag =
+            Arc::new(Tag { id: id.clone(), alive: true.into(), token: Remembered::default() });
+        table.tags.insert(id.clone(), Arc::downgrade(&tag));
+        tag
+    }
+
+    pub(crate) fn kill(&self, id: &TagId) {
+        let mut table = self.0.lock();
+        let kill = |tag: Weak<Tag>| tag.upgrade().inspect(|tag| tag.kill());
+        match id {
+            TagId::All => table.tags.drain().for_each(|(_, tag)| drop(kill(tag))),
+            _ => drop(table.tags.remove(id).and_then(kill)),
+        }
+    }
+}
+
+/// A tag that is needed on every miss, and so is kept at hand.
+pub(crate) struct Pinned(ArcSwap<Tag>);
+
+impl Pinned {
+    pub(crate) fn new(tags: &Tags, id: &TagId) -> Self {
+        Self(ArcSwap::new(tags.get(id)))
+    }
+
+    pub(crate) fn get(&self, tags: &Tags) -> Arc<Tag> {
+        let mut tag = self.0.load_full();
+        if !tag.is_alive() {
+            tag = tags.get(&tag.id);
+            self.0.store(tag.clone());
+        }
+        tag
+    }
+}

@@ -1,0 +1,199 @@
+//! The contents of a preloaded set.
+
+use std::any::TypeId;
+use std::borrow::Borrow;
+use std::hash::{Hash, Hasher};
+
+use foldhash::HashSet;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::codec::{self, Codec};
+
+/// What a [`PreloadedSet`](super::PreloadedSet) can hold. Integers get a compact form.
+pub trait Member: Eq + Hash + Serialize + DeserializeOwned + Send + Sync + 'static {}
+
+impl<T: Eq + Hash + Serialize + DeserializeOwned + Send + Sync + 'static> Member for T {}
+
+pub(super) enum Members<T> {
+    /// Integers that lie close together: one bit for each from `first` on.
+    Dense {
+        first: u64,
+        bits: Box<[u64]>,
+        len: usize,
+    },
+    Sparse(HashSet<u64>),
+    Other(HashSet<T>),
+}
+
+fn is_integer<T: 'static>() -> bool {
+    [TypeId::of::<u64>(), TypeId::of::<i64>(), TypeId::of::<u32>(), TypeId::of::<i32>()]
+        .contains(&TypeId::of::<T>())
+}
+
+/// The value of an integer, or of a borrowed form of one. Those must hash as the integer does.
+#[inline]
+fn integer<Q: Hash + ?Sized>(value: &Q) -> u64 {
+    struct Catch(u64);
+
+    impl Hasher for Catch {
+        fn write_u64(&mut self, n: u64) {
+            self.0 = n;
+        }
+
+        fn write_u32(&mut self, n: u32) {
+            self.0 = n.into();
+        }
+
+        fn write_i32(&mut self, n: i32) {
+            self.0 = n as u64;
+        }
+
+        fn write(&mut self, _: &[u8]) {}
+
+        fn finish(&self) -> u64 {
+            self.0
+        }
+    }
+
+    let mut catch = Catch(0);
+    value.hash(&mut catch);
+    catch.0
+}
+
+impl<T: Member> Members<T> {
+    pub(super) fn new(items: Vec<T>) -> Self {
+        if !is_integer::<T>() {
+            return Self::Other(items.into_iter().collect());
+        }
+        Self::of_integers(&items.into_iter().map(|item| integer(&item)).collect::<Vec<_>>())
+    }
+
+    fn of_integers(ids: &[u64]) -> Self {
+        let (first, last) =
+            ids.iter().fold((u64::MAX, 0), |(first, last), id| (first.min(*id), last.max(*id)));
+        let words = last.saturating_sub(first) / 64 + 1;
+        // Up to about the size of a hash set.
+        if words > 2 * ids.len() as u64 {
+            return Self::Sparse(ids.iter().copied().collect());
+        }
+        let mut bits = vec![0_u64; words as usize];
+        for offset in ids.iter().map(|id| id - first) {
+            bits[(offset / 64) as usize] |= 1 << (offset % 64);
+        }
+        Self::Dense {
+            first,
+            len: bits.iter().map(|word| word.count_ones() as usize).sum(),
+            bits: bits.into(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn contains<Q: Eq + Hash + ?Sized>(&self, item: &Q) -> bool
+    where
+        T: Borrow<Q>,
+    {
+        match self {
+            Self::Dense { first, bits, .. } => {
+                let offset = integer(item).wrapping_sub(*first);
+                usize::try_from(offset / 64)
+                    .ok()
+                    .and_then(|at| bits.get(at))
+                    .is_some_and(|word| word >> (offset % 64) & 1 == 1)
+            }
+            Self::Sparse(ids) => ids.contains(&integer(item)),
+            Self::Other(items) => items.contains(item),
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Dense { len, .. } => *len,
+            Self::Sparse(ids) => ids.len(),
+            Self::Other(items) => items.len(),
+        }
+    }
+
+    /// Integers travel as the gaps between them, which take a byte each where they lie close.
+    pub(super) fn codec() -> Codec<std::sync::Arc<Self>> {
+        Codec {
+            encode: |members| members.encode(),
+            decode: |bytes| Self::decode(bytes).map(Into::into),
+        }
+    }
+
+    fn encode(&self) -> Result<Vec<u8>, crate::Error> {
+        let mut ids = Vec::new();
+        match self {
+            Self::Other(items) => return codec::encode(&("items", items)),
+            Self::Sparse(sparse) => {
+                ids.extend(sparse);
+                ids.sort_unstable();
+            }
+            Self::Dense { first, bits, len } => {
+                ids.reserve(*len);
+                for (at, mut word) in (0_u64..).zip(bits.iter().copied()) {
+                    while word != 0 {
+                        ids.push(first + at * 64 + u64::from(word.trailing_zeros()));
+                        word &= word - 1;
+                    }
+                }
+            }
+        }
+        let mut previous = 0;
+        for id in &mut ids {
+            *id -= std::mem::replace(&mut previous, *id);
+        }
+        codec::encode(&("gaps", ids))
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        if !is_integer::<T>() {
+            let (form, items): (String, _) = codec::decode(bytes)?;
+            return (form == "items").then_some(Self::Other(items));
+        }
+        let (form, mut ids): (String, Vec<u64>) = codec::decode(bytes)?;
+        let mut previous = 0_u64;
+        for id in &mut ids {
+            previous = previous.checked_add(*id)?;
+            *id = previous;
+        }
+        (form == "gaps").then(|| Self::of_integers(&ids))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_spread_of_ids_survives_the_trip() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        for round in 0..300 {
+            let span = u64::MAX >> rng.u32(..64);
+            let base = [0, u64::MAX - span, rng.u64(..=u64::MAX - span)][round % 3];
+            let ids: Vec<u64> = (0..rng.usize(..200)).map(|_| base + rng.u64(..=span)).collect();
+            let expected: HashSet<u64> = ids.iter().copied().collect();
+            let members =
+                Members::<u64>::decode(&Members::new(ids.clone()).encode().unwrap()).unwrap();
+            assert_eq!(members.len(), expected.len());
+            for probe in ids
+                .iter()
+                .flat_map(|id| [id.wrapping_sub(1), *id, id.wrapping_add(1)])
+                .chain([0, u64::MAX])
+            {
+                assert_eq!(members.contains(&probe), expected.contains(&probe));
+            }
+        }
+    }
+
+    #[test]
+    fn signed_ids_and_other_types_work() {
+        let signed = Members::new(vec![-3_i32, 0, 7]);
+        assert!(signed.contains(&-3) && signed.contains(&7) && !signed.contains(&3));
+        let bytes = Members::new(vec!["a".to_owned()]).encode().unwrap();
+        let names = Members::<String>::decode(&bytes).unwrap();
+        assert!(names.contains("a") && !names.contains("b"));
+        assert!(Members::<u64>::decode(&Members::new(vec![1_u16, 2]).encode().unwrap()).is_none());
+    }
+}

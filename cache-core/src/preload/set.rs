@@ -1,0 +1,260 @@
+//! A large set that every node answers from memory.
+
+use std::any::TypeId;
+use std::borrow::Borrow;
+use std::fmt;
+use std::hash::Hash;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{FuturesUnordered, StreamExt};
+
+use super::members::{Member, Members};
+use super::{Preload, off_thread};
+use crate::backend::Owner;
+use crate::clock::{Clock, Instant};
+use crate::policy::Settings;
+use crate::{Backend, ConfigError, Error, LoadError, NotLoaded, Stats, Strategy};
+
+/// More ranges than this would never finish.
+const MAX_RANGES: u64 = 10_000_000;
+
+impl Backend {
+    /// The preloaded set of this name.
+    pub fn preloaded_set<T: Member>(&self, name: &str) -> PreloadedSet<T> {
+        let owner = Owner::Key(TypeId::of::<T>());
+        let preload = self.preload(name, owner, Settings::new(Strategy::Ttl), Members::codec());
+        PreloadedSet { preload, range_size: 5000, parallelism: 8, on_progress: None }
+    }
+}
+
+/// A set that one node loads, and that every node then holds in memory.
+///
+/// ```
+/// use cache_core::{Backend, PreloadedSet};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # async fn test_user_ids(ids: std::ops::RangeInclusive<u64>) -> std::io::Result<Vec<u64>> { Ok(ids.step_by(2).collect()) }
+/// let testers: PreloadedSet<u64> = Backend::memory().preloaded_set("testers");
+/// testers.load_ranges(0..=100_000, test_user_ids).await?;
+/// assert!(testers.contains(&42).await?);
+/// # Ok(()) }
+/// ```
+///
+/// Clones are cheap. Each option gives a new handle to the same set.
+pub struct PreloadedSet<T> {
+    preload: Arc<Preload<Arc<Members<T>>>>,
+    range_size: u64,
+    parallelism: usize,
+    on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+}
+
+/// How far [`PreloadedSet::load_ranges`] has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Ranges that have been loaded.
+    pub done: u64,
+    /// Ranges in all.
+    pub total: u64,
+    /// Items that they gave.
+    pub items: usize,
+}
+
+impl<T: Member> PreloadedSet<T> {
+    /// How many ids each range of [`load_ranges`](Self::load_ranges) spans. Default: 5,000.
+    #[must_use]
+    pub fn range_size(&self, range_size: u64) -> Self {
+        Self { range_size, ..self.clone() }
+    }
+
+    /// How many ranges load at a time. Default: 8.
+    #[must_use]
+    pub fn parallelism(&self, parallelism: usize) -> Self {
+        Self { parallelism, ..self.clone() }
+    }
+
+    /// Called after each range.
+    #[must_use]
+    pub fn on_progress(&self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { on_progress: Some(Arc::new(report)), ..self.clone() }
+    }
+
+    /// Replaces the set on every node with what `load` gives for each part of `ids`.
+    ///
+    /// # Errors
+    ///
+    /// If a range fails, if Redis does, if a later load overtakes this one, or if there would be
+    /// more than ten million ranges. The set then stays as it was.
+    pub async fn load_ranges<E, F>(
+        &self,
+        ids: RangeInclusive<u64>,
+        mut load: impl FnMut(RangeInclusive<u64>) -> F,
+    ) -> Result<(), LoadError<E>>
+    where
+        F: Future<Output = Result<Vec<T>, E>>,
+    {
+        let (first, last, size) = (*ids.start(), *ids.end(), self.range_size);
+        let total = self.count_ranges(&ids).map_err(Error::Config)?;
+        let mut ranges = (0..total)
+            .map(|n| first + n * size)
+            .map(|start| start..=start.saturating_add(size - 1).min(last));
+        let gather = async {
+            let (mut loading, mut items) = (FuturesUnordered::new(), Vec::new());
+            for done in 1..=total {
+                while loading.len() < self.parallelism
+                    && let Some(range) = ranges.next()
+                {
+                    loading.push(load(range));
+                }
+                items.extend(loading.next().await.transpose()?.into_iter().flatten());
+                if let Some(report) = &self.on_progress {
+                    report(Progress { done, total, items: items.len() });
+                }
+                tokio::task::coop::consume_budget().await;
+            }
+            Ok(items)
+        };
+        self.publish(gather).await
+    }
+
+    fn count_ranges(&self, ids: &RangeInclusive<u64>) -> Result<u64, ConfigError> {
+        match (self.range_size, self.parallelism) {
+            (0, _) => Err(ConfigError::invalid("range_size", "must be at least 1")),
+            (_, 0) => Err(ConfigError::invalid("parallelism", "must be at least 1")),
+            _ if ids.is_empty() => Ok(0),
+            (size, _) => Some(((ids.end() - ids.start()) / size).saturating_add(1))
+                .filter(|total| *total <= MAX_RANGES)
+                .ok_or_else(|| ConfigError::invalid("range_size", format!("is {size}, which splits {ids:?} into more than {MAX_RANGES} ranges; raise it"))),
+        }
+    }
+
+    /// Replaces the set on every node with these items.
+    pub async fn replace(&self, items: impl IntoIterator<Item = T>) -> Result<(), Error> {
+        let items = items.into_iter().collect();
+        self.publish(async { Ok(items) })
+            .await
+            .map_err(|(LoadError::Origin(error) | LoadError::Backend(error))| error)
+    }
+
+    async fn publish<E>(
+        &self,
+        items: impl Future<Output = Result<Vec<T>, E>>,
+    ) -> Result<(), LoadError<E>> {
+        let members = async {
+            let items = items.await.map_err(LoadError::Origin)?;
+            let members = off_thread(move || Members::new(items)).await;
+            Ok(Arc::new(members.ok_or(Error::Value("its `Hash` panicked".into()))?))
+        };
+        self.preload.reload(members).await.map_err(|error| match error {
+            LoadError::Origin(inner) => inner,
+            LoadError::Backend(error) => error.into(),
+        })
+    }
+
+    /// Whether the item is in this node's snapshot. Only a node that has none asks Redis.
+    ///
+    /// # Errors
+    ///
+    /// If there is no snapshot to be had, which is not the same as an empty one.
+    #[inline]
+    pub async fn contains<Q: Eq + Hash + ?Sized>(&self, item: &Q) -> Result<bool, NotLoaded>
+    where
+        T: Borrow<Q>,
+    {
+        match self.preload.read(|members| members.contains(item)) {
+            Some(found) => Ok(found),
+            None => Ok(Box::pin(self.snapshot()).await?.contains(item)),
+        }
+    }
+
+    /// The newest snapshot, or this node's if Redis fails. It never changes afterwards, and
+    /// answers faster than [`contains`](Self::contains).
+    pub async fn snapshot(&self) -> Result<Snapshot<T>, NotLoaded> {
+        self.preload.sync().await;
+        let loaded = self.preload.current().ok_or(NotLoaded)?;
+        Ok(Snapshot {
+            members: loaded.value.clone(),
+            version: loaded.version,
+            born: loaded.born,
+            clock: self.preload.hub.node.clock.clone(),
+        })
+    }
+
+    /// Makes the set not loaded, on every node.
+    pub async fn clear(&self) -> Result<(), Error> {
+        self.preload.clear().await
+    }
+
+    /// What the set has done on this node.
+    pub fn stats(&self) -> Stats {
+        self.preload.stats()
+    }
+}
+
+impl<T> Clone for PreloadedSet<T> {
+    fn clone(&self) -> Self {
+        Self { preload: self.preload.clone(), on_progress: self.on_progress.clone(), ..*self }
+    }
+}
+
+impl<T> fmt::Debug for PreloadedSet<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PreloadedSet").field("name", &self.preload.name).finish_non_exhaustive()
+    }
+}
+
+/// One version of a [`PreloadedSet`].
+pub struct Snapshot<T> {
+    members: Arc<Members<T>>,
+    version: u64,
+    born: Instant,
+    clock: Clock,
+}
+
+impl<T: Member> Snapshot<T> {
+    /// Whether the item is in it.
+    #[inline]
+    pub fn contains<Q: Eq + Hash + ?Sized>(&self, item: &Q) -> bool
+    where
+        T: Borrow<Q>,
+    {
+        self.members.contains(item)
+    }
+
+    /// How many items it has.
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The same on every node, and different for every load. Versions have no order.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// The time since it was loaded.
+    pub fn age(&self) -> Duration {
+        self.clock.now() - self.born
+    }
+}
+
+impl<T> Clone for Snapshot<T> {
+    fn clone(&self) -> Self {
+        Self { members: self.members.clone(), clock: self.clock.clone(), ..*self }
+    }
+}
+
+impl<T: Member> fmt::Debug for Snapshot<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Snapshot")
+            .field("len", &self.len())
+            .field("version", &self.version)
+            .finish()
+    }
+}

@@ -1,0 +1,29 @@
+-- Empties the hash of an entry, a tag or preloaded data, and tells every node.
+--
+-- ARGV  1 channel, 2 notice
+--       3 how long to remember the time of this invalidation
+--   to take the entry's lease as well: 4 version, 5 stamp, 6 nonce, 7 length of a lease
+-- Reply the lease's token, or 1
+
+local life, reply = math.max(tonumber(ARGV[3]), tonumber(ARGV[7] or 0)), 1
+if life == 0 then
+  redis.call('DEL', key)
+else
+  local fields = fetch('HKEYS')
+  -- This removes nothing. Once a script has written, Redis lets it go on even when out of memory.
+  redis.call('HDEL', key, '')
+  -- The key is never absent on the way, which would fail while its slot migrates.
+  redis.call('HSET', key, 'at', digits(now))
+  for _, field in ipairs(fields) do
+    if field ~= 'at' then
+      redis.call('HDEL', key, field)
+    end
+  end
+  if ARGV[4] then
+    reply = ARGV[6] .. time[1] .. time[2]
+    redis.call('HSET', key, 'l' .. ARGV[4], reply .. ' ' .. ARGV[5] .. ' ' .. digits(now + ARGV[7]))
+  end
+  redis.call('PEXPIRE', key, life)
+end
+redis.call('PUBLISH', ARGV[1], ARGV[2])
+return reply

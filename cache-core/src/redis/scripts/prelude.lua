@@ -1,0 +1,31 @@
+-- Goes in front of every script. Each script touches one key, uses Redis's clock, and is safe to
+-- run twice or late. All times are in milliseconds.
+
+local key = KEYS[1]
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+-- Lua would print a large number in exponent form.
+local function digits(n)
+  return string.format('%.0f', n)
+end
+
+-- Makes the key live at least this long.
+local function outlive(life)
+  if redis.call('PTTL', key) < life then
+    redis.call('PEXPIRE', key, life)
+  end
+end
+
+-- Runs a read. A key of another type is deleted, reads as empty, and gives `true` as well.
+local function fetch(command, ...)
+  local reply = redis.pcall(command, key, ...)
+  if not reply.err then
+    return reply
+  elseif not string.find(reply.err, 'WRONGTYPE', 1, true) then
+    error(reply)
+  end
+  redis.call('DEL', key)
+  return {}, true
+end
+

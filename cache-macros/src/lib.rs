@@ -1,0 +1,56 @@
+//! The attribute macros of `cache-core`, which re-exports them.
+//!
+//! Each one parses, validates, and expands to calls on `cache-core`. None holds run-time logic.
+
+mod attr;
+mod cached;
+mod function;
+mod invalidates;
+mod limited;
+mod part;
+mod syntax;
+mod tags;
+
+use proc_macro::TokenStream;
+use quote::quote;
+
+use crate::function::Function;
+
+/// Caches the results of an async function, and adds `NAME_cache()` beside it.
+///
+/// The options are in `docs/macros.md`.
+#[proc_macro_attribute]
+pub fn cached(options: TokenStream, item: TokenStream) -> TokenStream {
+    cached::expand(options.into(), item.into()).into()
+}
+
+/// Invalidates keys or tags when an async function ends, however it ends.
+///
+/// The options are in `docs/macros.md`.
+#[proc_macro_attribute]
+pub fn invalidates(options: TokenStream, item: TokenStream) -> TokenStream {
+    wrap("invalidates", options, item, invalidates::expand)
+}
+
+/// Lets only so many calls of an async function run at a time, in the whole fleet.
+///
+/// The options are in `docs/macros.md`.
+#[proc_macro_attribute]
+pub fn limited(options: TokenStream, item: TokenStream) -> TokenStream {
+    wrap("limited", options, item, limited::expand)
+}
+
+type Expand = fn(attr::Options, Function) -> syn::Result<proc_macro2::TokenStream>;
+
+/// On an error the function is emitted as it was, so that its callers add no errors of their own.
+fn wrap(name: &str, options: TokenStream, item: TokenStream, expand: Expand) -> TokenStream {
+    let item = proc_macro2::TokenStream::from(item);
+    let expansion = Function::parse(name, item.clone())
+        .and_then(|function| expand(syn::parse(options)?, function));
+    expansion
+        .unwrap_or_else(|error| {
+            let error = error.into_compile_error();
+            quote!(#error #item)
+        })
+        .into()
+}

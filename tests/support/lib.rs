@@ -1,0 +1,7 @@
+//! Servers for tests and benchmarks: a real `redis-server`, and a proxy that misbehaves on request.
+
+mod proxy;
+mod server;
+
+pub use self::proxy::{Command, Fate, Lane, Proxy};
+pub use self::server::RedisServer;
