@@ -19,6 +19,7 @@ const FORMAT: u8 = 1;
 pub(crate) struct Codec<V> {
     pub(crate) encode: fn(&V) -> Result<Vec<u8>, Error>,
     pub(crate) decode: fn(&[u8]) -> Option<V>,
+    pub(crate) is_none: fn(&V) -> bool,
 }
 
 impl<V> Clone for Codec<V> {
@@ -31,7 +32,7 @@ impl<V> Copy for Codec<V> {}
 
 impl<V: Serialize + DeserializeOwned> Codec<V> {
     pub(crate) fn new() -> Self {
-        Self { encode, decode }
+        Self { encode, decode, is_none }
     }
 }
 
@@ -80,7 +81,7 @@ fn shape<V: Serialize>(value: &V) -> Result<u64, EncodeError> {
 }
 
 /// Whether `value` is a `None`, through any `Arc` or `Box`. It looks no further than the top.
-pub(crate) fn is_none<V: Serialize>(value: &V) -> bool {
+fn is_none<V: Serialize>(value: &V) -> bool {
     value.serialize(OnlyNone).is_ok()
 }
 

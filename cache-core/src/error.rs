@@ -84,6 +84,10 @@ pub enum ConnectError {
     /// A setting is wrong.
     #[error(transparent)]
     Config(#[from] ConfigError),
+    /// The config file is wrong.
+    #[cfg(feature = "config")]
+    #[error(transparent)]
+    File(#[from] crate::FileError),
     /// Redis refused the credentials, or the user lacks a right.
     #[error(transparent)]
     Redis(#[from] RedisError),

@@ -57,6 +57,11 @@ impl Invalidation {
         self.problem.take().map_or(Ok(()), Err)
     }
 
+    /// Does not invalidate after all, for a write that is known not to have happened.
+    pub fn dismiss(mut self) {
+        self.target = None;
+    }
+
     fn fire(&mut self) -> Option<Unsent> {
         self.hub.invalidate(self.target.take()?, self.hold_off)
     }

@@ -31,6 +31,8 @@ mod backend;
 mod cache;
 mod clock;
 mod codec;
+#[cfg(feature = "config")]
+mod config;
 mod engine;
 mod error;
 #[doc(hidden)]
@@ -51,6 +53,8 @@ pub use cache_macros::{cached, invalidates, limited};
 
 pub use self::backend::{Backend, Builder, Health};
 pub use self::cache::Cache;
+#[cfg(feature = "config")]
+pub use self::config::FileError;
 pub use self::engine::{Inspection, Loader, Tier, Value};
 pub use self::error::{
     ConfigError, ConnectError, Error, InstallError, LoadError, NotLoaded, RedisError, WaitTimeout,

@@ -26,6 +26,17 @@ macro_rules! counters {
 
         const COUNTS: usize = [$(Count::$variant),*].len();
 
+        impl std::iter::Sum for Stats {
+            fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+                all.fold(Self::default(), |a, b| Self {
+                    hits: a.hits + b.hits,
+                    entries: a.entries + b.entries,
+                    weight: a.weight + b.weight,
+                    $($field: a.$field + b.$field,)*
+                })
+            }
+        }
+
         impl Counters {
             pub(crate) fn read(&self, (entries, weight): (u64, u64)) -> Stats {
                 let total = |count: Count| self.0.iter().map(|row| row.0[count as usize].load(Relaxed)).sum();

@@ -26,7 +26,7 @@ const OPTIONS: [&str; 11] = [
 
 pub(crate) fn expand(options: Options, function: Function) -> Result<TokenStream> {
     let given = options.check(&OPTIONS.map(|option| (option, Form::Value)))?;
-    let (core, rt) = (core(Span::call_site()), runtime(Span::call_site()));
+    let core = core(Span::call_site());
     let mut limiter = match (given.value("limiter"), given.value("max")) {
         (Some(limiter), _) => {
             if let Some(extra) = given.name("name").or(given.name("max")) {
@@ -75,6 +75,7 @@ pub(crate) fn expand(options: Options, function: Function) -> Result<TokenStream
     let wait = wait.unwrap_or(quote!(::core::time::Duration::ZERO));
     let (span, output) =
         (Span::call_site().located_at(function.output.span()), function.inferable_output());
+    let rt = runtime(span);
     let map =
         given.value("map_err").map_or(quote_spanned!(span=> #rt::Holds::hold), |map| quote!(#map));
     let (limit, permit, error) = (hidden("limit"), hidden("_permit"), hidden("error"));

@@ -25,6 +25,11 @@ pub(crate) fn hidden(name: &str) -> Ident {
     Ident::new(name, Span::mixed_site())
 }
 
+/// [`hidden`], with errors about it shown at `span`.
+pub(crate) fn hidden_at(name: &str, span: Span) -> Ident {
+    Ident::new(name, Span::mixed_site().located_at(span))
+}
+
 /// Removes the invisible brackets that `macro_rules!` puts around a fragment.
 pub(crate) fn ungroup(expr: &Expr) -> &Expr {
     match expr {

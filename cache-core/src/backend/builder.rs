@@ -29,11 +29,18 @@ pub(super) const MAX_VALUE_SIZE: usize = 8 << 20;
 pub struct Builder {
     redis_timeout: Duration,
     max_value_size: usize,
+    #[cfg(feature = "config")]
+    pub(super) url: Option<String>,
 }
 
 impl Builder {
     pub(super) fn new() -> Self {
-        Self { redis_timeout: Duration::from_millis(250), max_value_size: MAX_VALUE_SIZE }
+        Self {
+            redis_timeout: Duration::from_millis(250),
+            max_value_size: MAX_VALUE_SIZE,
+            #[cfg(feature = "config")]
+            url: None,
+        }
     }
 
     /// How long Redis may take to answer before it counts as down. Default: 250 ms.
@@ -49,14 +56,20 @@ impl Builder {
         self
     }
 
+    pub(super) fn validate(&self) -> Result<(), ConfigError> {
+        if !(1..=512 << 20).contains(&self.max_value_size) {
+            return Err(ConfigError::invalid("max_value_size", "must be from 1 byte to 512 MiB"));
+        }
+        check_duration("redis_timeout", self.redis_timeout, SHORTEST)
+    }
+
+    pub(super) fn server(&self, url: &str) -> Result<Server, ConnectError> {
+        Server::new(url)
+    }
+
     /// Like [`Backend::connect`], with these settings.
     pub async fn connect(self, url: &str, namespace: &str) -> Result<Backend, ConnectError> {
-        check_duration("redis_timeout", self.redis_timeout, SHORTEST)?;
-        if !(1..=512 << 20).contains(&self.max_value_size) {
-            return Err(
-                ConfigError::invalid("max_value_size", "must be from 1 byte to 512 MiB").into()
-            );
-        }
+        self.validate()?;
         if namespace.trim().is_empty() {
             return Err(ConfigError::invalid(
                 "namespace",
@@ -64,7 +77,7 @@ impl Builder {
             )
             .into());
         }
-        let server = Server::new(url)?;
+        let server = self.server(url)?;
         let node = Arc::new(Node::new(Clock::counter()));
         let remote = Remote::connect(node.clone(), server, namespace, self.redis_timeout).await?;
         Ok(Backend::new(node, Some(remote), self.max_value_size))

@@ -2,6 +2,8 @@
 
 mod builder;
 mod current;
+#[cfg(feature = "config")]
+mod file;
 mod hub;
 mod registry;
 
@@ -18,7 +20,7 @@ pub use self::current::Site;
 pub(crate) use self::current::carry_scope;
 pub(crate) use self::hub::Hub;
 use self::registry::Registry;
-pub(crate) use self::registry::{Identity, Owner};
+pub(crate) use self::registry::{Identity, Managed, Owner};
 use crate::clock::Clock;
 use crate::codec::Codec;
 use crate::engine::{Engine, Value};
@@ -36,6 +38,8 @@ pub struct Backend(Arc<Inner>);
 struct Inner {
     hub: Arc<Hub>,
     registry: Registry,
+    #[cfg(feature = "config")]
+    file: std::sync::OnceLock<std::path::PathBuf>,
     /// The caches of functions that were called in this backend's scope.
     sites: papaya::HashMap<usize, Bound, foldhash::fast::RandomState>,
 }
@@ -101,6 +105,8 @@ impl Backend {
         Self(Arc::new(Inner {
             hub: Arc::new(hub),
             registry: Registry::default(),
+            #[cfg(feature = "config")]
+            file: Default::default(),
             sites: Default::default(),
         }))
     }
@@ -146,7 +152,7 @@ impl Backend {
     where
         V: Value + Serialize + DeserializeOwned,
     {
-        self.engine(name, owner, policy.none_is(crate::codec::is_none), Some(Codec::new()))
+        self.engine(name, owner, policy, Some(Codec::new()))
     }
 
     /// Without an owner, the engine has a local tier of its own even if others have its name.
@@ -157,7 +163,9 @@ impl Backend {
         policy: Policy<V>,
         codec: Option<Codec<V>>,
     ) -> Arc<Engine<V>> {
-        let make = || Engine::new(self.hub(), name, policy.clone(), codec, None);
+        let policy = codec.iter().fold(policy, |policy, codec| policy.none_is(codec.is_none));
+        let make =
+            || self.registry().enlist(Engine::new(self.hub(), name, policy.clone(), codec, None));
         let engine = match owner {
             Some(owner) => self.registry().claim(
                 name,

@@ -1,14 +1,14 @@
 //! A backend's caches by name.
 
 use std::any::{Any, TypeId};
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
 use super::current::Bound;
 use crate::ConfigError;
-use crate::policy::Settings;
+use crate::policy::{Settings, Tuning};
 
 /// What two requests for one name must agree on to be the same cache.
 #[derive(PartialEq)]
@@ -25,10 +25,29 @@ pub(crate) enum Owner {
     Function(String),
 }
 
+/// Any cache, whatever its types.
+pub(crate) trait Managed: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Whether the tuning agrees with the policy in the code.
+    fn check(&self, tuning: &Tuning) -> Result<(), ConfigError>;
+
+    /// Replaces any earlier tuning with one that has passed [`check`](Self::check).
+    fn tune(&self, tuning: &Tuning);
+}
+
+#[derive(Default)]
+pub(super) struct Roster {
+    pub(super) caches: Vec<Weak<dyn Managed>>,
+    /// From the config file, by cache name.
+    pub(super) tunings: BTreeMap<String, Tuning>,
+}
+
 #[derive(Default)]
 pub(crate) struct Registry {
     /// Preloaded data shares these names with the caches.
     caches: Mutex<HashMap<String, (Identity, Bound)>>,
+    pub(super) roster: Mutex<Roster>,
     first_name: OnceLock<String>,
 }
 
@@ -57,6 +76,24 @@ impl Registry {
             .ok()
             .filter(|_| same)
             .ok_or_else(|| ConfigError::NameTaken { name: name.into() })
+    }
+
+    /// Notes a new cache, and gives it the config file's changes.
+    pub(crate) fn enlist<T: Managed + 'static>(&self, cache: Arc<T>) -> Arc<T> {
+        let mut roster = self.roster.lock();
+        if let Some(tuning) = roster.tunings.get(cache.name()) {
+            match cache.check(tuning) {
+                Ok(()) => cache.tune(tuning),
+                Err(error) => {
+                    tracing::error!(cache = cache.name(), %error, "its [caches] entry does not fit the code, and is ignored")
+                }
+            }
+        }
+        if roster.caches.len() == roster.caches.capacity() {
+            roster.caches.retain(|cache| cache.strong_count() > 0);
+        }
+        roster.caches.push(Arc::downgrade(&cache) as Weak<T>);
+        cache
     }
 
     pub(crate) fn note_use(&self, name: &str) {

@@ -125,7 +125,8 @@ impl<V: Value> Engine<V> {
     }
 
     async fn claim(self: &Arc<Self>, call: &Call, may_wait: bool) -> Option<Claim<V>> {
-        Some(self.value_or_ticket(self.read(call, may_wait).await?).await)
+        let (step, waited) = self.read(call, may_wait).await?;
+        Some(self.value_or_ticket(self.counted(step, waited)).await)
     }
 
     /// An error stands unless every key has a stand-in.

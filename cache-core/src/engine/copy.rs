@@ -131,6 +131,8 @@ pub struct Hit<V> {
     pub age: Duration,
     /// Whether it is past its freshness.
     pub stale: bool,
+    /// Whether it has a time of being stale but usable, in which to refresh it.
+    pub(super) refreshable: bool,
 }
 
 impl<V> Hit<V> {
@@ -140,6 +142,7 @@ impl<V> Hit<V> {
             source,
             age: now - times.born,
             stale: source != Source::Load && now >= times.fresh_until,
+            refreshable: times.fresh_until < times.usable_until,
         }
     }
 }

@@ -33,12 +33,13 @@ pub use self::read::Step;
 pub use self::refresh::Refresh;
 pub use self::run::{OnTimeout, Returns};
 pub use self::ticket::Ticket;
-use crate::backend::Hub;
+use crate::backend::{Hub, Managed};
 use crate::clock::{AtomicInstant, Clock};
 use crate::codec::Codec;
 use crate::key::{Key, KeyRef};
 use crate::local::Local;
 use crate::node::{Listener, News, Pinned, Recent, TagId, Topic};
+use crate::policy::Tuning;
 use crate::stats::{Count, Counters};
 use crate::{ConfigError, Error, Policy, Stats};
 
@@ -47,8 +48,14 @@ const MARK_LIFE: Duration = Duration::from_secs(5);
 const MAX_MARKS: u64 = 100_000;
 
 /// What any cached value must be.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be cached, as it is not `Clone + Send + Sync + 'static`",
+    label = "each caller gets a clone of this",
+    note = "derive `Clone`, or return it in an `Arc`"
+)]
 pub trait Value: Clone + Send + Sync + 'static {}
 
+#[diagnostic::do_not_recommend]
 impl<V: Clone + Send + Sync + 'static> Value for V {}
 
 /// One cache on one node, without a key type. See the [module](crate::adapter) for its use.
@@ -58,6 +65,8 @@ pub struct Engine<V> {
     stats: Counters,
     name: Arc<str>,
     hub: Arc<Hub>,
+    /// The policy in the code, and that with the config file's changes.
+    coded: Policy<V>,
     policy: ArcSwap<Policy<V>>,
     /// Missing for `local` values.
     codec: Option<Codec<V>>,
@@ -89,6 +98,7 @@ impl<V: Value> Engine<V> {
             tag: Pinned::new(&hub.node.tags, &TagId::Cache(name.clone())),
             name: name.clone(),
             hub: hub.clone(),
+            coded: policy.clone(),
             policy: ArcSwap::from_pointee(policy),
             codec,
             fault,
@@ -160,6 +170,28 @@ impl<V: Value> Engine<V> {
         self.stats.bump(Count::Unencodable);
         if !self.warned.swap(true, Relaxed) {
             tracing::warn!(cache = &*self.name, %error, "a call was not cached; further ones are only counted");
+        }
+    }
+}
+
+impl<V: Value> Managed for Engine<V> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn check(&self, tuning: &Tuning) -> Result<(), ConfigError> {
+        tuning.apply(self.coded.clone()).map(drop)
+    }
+
+    fn tune(&self, tuning: &Tuning) {
+        let Ok(policy) = tuning.apply(self.coded.clone()) else { return };
+        if policy.settings() != self.policy.load().settings() {
+            self.hub.node.remember_tags_for(policy.settings().hold_off);
+            self.copies.resize(policy.local_bound());
+            self.policy.store(Arc::new(policy));
+            // What was kept under the old numbers goes back to Redis, or to the origin.
+            self.hub.node.tags.kill(&TagId::Cache(self.name.clone()));
+            self.hear(News::Cleared);
         }
     }
 }

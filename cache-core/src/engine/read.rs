@@ -51,19 +51,45 @@ enum Turn<V: Value> {
 impl<V: Value> Engine<V> {
     /// Finds a value for the call, or gives it the turn to load one.
     pub async fn begin(self: &Arc<Self>, call: &Call) -> Step<V> {
-        self.read(call, true).await.unwrap_or(Step::TimedOut)
+        self.begin_if(call, |_| true).await.unwrap_or(Step::TimedOut)
     }
 
-    /// Gives `None` only where it would have to wait for another's load, and may not.
-    pub(super) async fn read(self: &Arc<Self>, call: &Call, may_wait: bool) -> Option<Step<V>> {
+    /// Like [`begin`](Self::begin), for a key whose value may not suit every caller.
+    ///
+    /// # Errors
+    ///
+    /// With a value that `suits` refuses. The call is then not counted.
+    pub async fn begin_if(
+        self: &Arc<Self>,
+        call: &Call,
+        mut suits: impl FnMut(&Hit<V>) -> bool,
+    ) -> Result<Step<V>, Hit<V>> {
+        let (step, waited) = self.read(call, true).await.unwrap_or((Step::TimedOut, true));
+        let unsuited = matches!(&step, Step::Hit(hit) | Step::Stale(hit, _) if !suits(hit));
+        match step {
+            Step::Hit(hit) | Step::Stale(hit, _) if unsuited => Err(hit),
+            step => Ok(self.counted(step, waited)),
+        }
+    }
+
+    /// The turn to call the origin without the cache, for a call that must not use it.
+    pub fn pass(self: &Arc<Self>) -> Step<V> {
+        self.counted(Step::Load(Ticket::uncached(self)), false)
+    }
+
+    /// Also says whether the call waited. Gives `None` only where it would have to, and may not.
+    pub(super) async fn read(
+        self: &Arc<Self>,
+        call: &Call,
+        may_wait: bool,
+    ) -> Option<(Step<V>, bool)> {
         let policy = self.policy.load_full();
         let settings = policy.settings();
         let (Ok(key), true) = (&call.key, settings.enabled) else {
             if let Err(error) = &call.key {
                 self.note_unencodable(error);
             }
-            self.stats.bump(Count::Pass);
-            return Some(Step::Load(Ticket::uncached(self)));
+            return Some((Step::Load(Ticket::uncached(self)), false));
         };
         let began = self.clock.now();
         let mut reader = Reader {
@@ -78,18 +104,15 @@ impl<V: Value> Engine<V> {
         };
         loop {
             match reader.turn().await {
-                Turn::Done(step) => {
-                    self.count(&step, reader.waited);
-                    return Some(step);
-                }
+                Turn::Done(step) => return Some((step, reader.waited)),
                 Turn::Again => {}
                 Turn::WouldWait => return None,
             }
         }
     }
 
-    fn count(&self, step: &Step<V>, waited: bool) {
-        let kind = match step {
+    pub(super) fn counted(&self, step: Step<V>, waited: bool) -> Step<V> {
+        let kind = match &step {
             Step::Hit(hit) | Step::Stale(hit, _) => {
                 self.stats.add(Count::StaleHit, hit.stale.into());
                 match hit.source {
@@ -107,6 +130,7 @@ impl<V: Value> Engine<V> {
         };
         self.stats.bump(kind);
         self.stats.add(Count::Wait, (waited && matches!(kind, Count::Miss)).into());
+        step
     }
 
     /// An expired value that may stand in for the flight's load, for a call that `began` then.
@@ -162,9 +186,10 @@ impl<V: Value> Reader<'_, V> {
     }
 
     fn serve(&self, hit: Hit<V>) -> Turn<V> {
-        let refresh = (hit.stale && self.call.store && self.settings.refresh_after.is_some())
-            .then(|| Refresh::claim(self.engine, self.key, self.call))
-            .flatten();
+        let refresh =
+            (hit.stale && self.call.store && hit.refreshable && hit.source != Source::StandIn)
+                .then(|| Refresh::claim(self.engine, self.key, self.call))
+                .flatten();
         Turn::Done(match refresh {
             Some(refresh) => Step::Stale(hit, refresh),
             None => Step::Hit(hit),

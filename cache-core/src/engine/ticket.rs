@@ -75,17 +75,42 @@ impl<V: Value> Ticket<V> {
         !matches!(self.0, Role::Lead(_))
     }
 
+    /// The value that would stand in if the load failed now, for a loader that can revalidate it.
+    pub fn expired(&self) -> Option<Hit<V>> {
+        let Role::Lead(load) = &self.0 else { return None };
+        load.lead.engine.stand_in(&load.lead.flight, load.began)
+    }
+
+    /// Whether the key has a value that is still usable.
+    pub fn is_refresh(&self) -> bool {
+        matches!(&self.0, Role::Lead(load) if load.lead.flight.is_refresh)
+    }
+
+    /// Whether the result makes no difference at all, so that nobody need look at it.
+    pub fn is_uncached(&self) -> bool {
+        matches!(self.0, Role::Uncached(_))
+    }
+
     /// Runs the loader and renews the lease meanwhile.
     ///
     /// # Errors
     ///
     /// With a value to return instead, if the load passes `max_load` and one may stand in for it.
     pub async fn watch<F: Future>(&self, load: F) -> Result<F::Output, Hit<V>> {
+        self.watch_if(load, |_| true).await
+    }
+
+    /// Like [`watch`](Self::watch), but the load goes on if the stand-in does not suit the caller.
+    pub async fn watch_if<F: Future>(
+        &self,
+        load: F,
+        suits: impl FnOnce(&Hit<V>) -> bool,
+    ) -> Result<F::Output, Hit<V>> {
         let load = pin!(load);
         tokio::select! {
             biased;
             output = Self::running(std::slice::from_ref(self), load) => Ok(output),
-            stand_in = self.keep_alive() => Err(stand_in),
+            Some(stand_in) = async { Some(self.keep_alive().await).filter(suits) } => Err(stand_in),
         }
     }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 pub use self::origin::{Origin, nanos};
-pub use self::store::{Fit, Parts, Store, Whole, element_of, fit};
+pub use self::store::{Fit, HasEngine, Parts, Store, Whole, element_of, fit};
 pub use self::types::*;
 pub use crate::backend::Site;
 pub use crate::engine::{Call, Engine, OnTimeout, Returns};
@@ -34,25 +34,23 @@ pub fn ok<V, R: Returns<V>>(value: V) -> R {
 /// A call that found no fresh local copy.
 pub struct Miss<V>(pub Arc<Engine<V>>, pub Call);
 
-impl<V: Value> Miss<V> {
-    /// Boxed, so that the future of a hit stays small.
-    pub fn load<R: Returns<V>>(
-        self,
-        load: impl Future<Output = R>,
-        on_timeout: OnTimeout<R, V>,
-    ) -> impl Future<Output = R> {
-        Box::pin(async move { self.0.get(self.1, load, on_timeout).await })
-    }
+/// Boxed, so that the future of a hit stays small.
+pub fn load<V: Value, R: Returns<V>>(
+    Miss(engine, call): Miss<V>,
+    load: impl Future<Output = R>,
+    on_timeout: OnTimeout<R, V>,
+) -> impl Future<Output = R> {
+    Box::pin(async move { engine.get(call, load, on_timeout).await })
+}
 
-    /// For a caller that refreshes in the background.
-    pub fn begin(self) -> impl Future<Output = Begun<V>> {
-        Box::pin(async move {
-            match self.0.begin(&self.1).await {
-                Step::Stale(hit, refresh) => Begun::Stale(hit.value, Box::new(refresh)),
-                step => Begun::Other(Box::new(Rest(self.0, step))),
-            }
-        })
-    }
+/// For a caller that refreshes in the background.
+pub fn begin<V: Value>(Miss(engine, call): Miss<V>) -> impl Future<Output = Begun<V>> {
+    Box::pin(async move {
+        match engine.begin(&call).await {
+            Step::Stale(hit, refresh) => Begun::Stale(hit.value, Box::new(refresh)),
+            step => Begun::Other(Box::new(Rest(engine, step))),
+        }
+    })
 }
 
 pub enum Begun<V: Value> {
@@ -144,7 +142,7 @@ pub async fn finish<const N: usize>(invalidations: [Invalidation; N]) {
 #[macro_export]
 macro_rules! in_a_trait_or_a_generic_impl_cached_needs_the_option_cache {
     () => {
-        let _ = [(); 0 * ::core::mem::size_of::<*const Self>()];
+        let _: [(); 0 * ::core::mem::size_of::<*const Self>()] = [];
     };
     ($(#[$attr:meta])* $vis:vis fn $name:ident [$($signature:tt)*] { $($body:tt)* }) => {
         $(#[$attr])* $vis fn $name $($signature)* { $($body)* }

@@ -3,12 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
-use super::{Engine, Preload};
+use super::{Bytes, Engine, Preload};
 use crate::backend::Owner;
-use crate::codec::Codec;
 use crate::{Backend, ConfigError, Policy, Value};
 
 pub struct Origin {
@@ -41,12 +37,13 @@ impl Origin {
         Ok(Owner::Function(format!("{path} {:?}", self.place)))
     }
 
-    pub fn shared<V: Value + Serialize + DeserializeOwned>(
+    pub fn shared<V: Value>(
         self,
         backend: &Backend,
         policy: Policy<V>,
+        Bytes(codec): Bytes<V>,
     ) -> Arc<Engine<V>> {
-        self.engine(backend, |name, owner| backend.shared_engine(name, Some(owner), policy))
+        self.engine(backend, |name, owner| backend.engine(name, Some(owner), policy, Some(codec)))
     }
 
     pub fn local<V: Value>(
@@ -71,16 +68,15 @@ impl Origin {
         }
     }
 
-    pub fn preload<V: Value + Serialize + DeserializeOwned>(
+    pub fn preload<V: Value>(
         self,
         backend: &Backend,
         policy: Policy<V>,
+        Bytes(codec): Bytes<V>,
     ) -> Arc<Preload<V>> {
         match self.owner() {
-            Ok(owner) => {
-                backend.preload(&self.name(), owner, policy.settings().clone(), Codec::new())
-            }
-            Err(fault) => backend.faulty_preload(&self.name(), fault, Codec::new()),
+            Ok(owner) => backend.preload(&self.name(), owner, policy.settings().clone(), codec),
+            Err(fault) => backend.faulty_preload(&self.name(), fault, codec),
         }
     }
 }

@@ -17,14 +17,15 @@ pub struct Parts<T>(pub T);
     label = "the key's parts are `{P}`",
     note = "the parts must match the cache's key in number, order and type"
 )]
-pub trait Store<P> {
+pub trait Store<P>: HasEngine {
+    fn call(&self, parts: P) -> Call;
+}
+
+pub trait HasEngine {
     type Value: Value;
 
     fn engine(&self) -> &Arc<Engine<Self::Value>>;
-
     fn tagger(&self) -> u32;
-
-    fn call(&self, parts: P) -> Call;
 }
 
 /// A store that fits the key `P`. The check is made once, in [`fit`], so a misfit is one error.
@@ -74,7 +75,21 @@ impl<K, V> Cache<K, V> {
     }
 }
 
-impl<K, V: Value> Whole for Cache<K, V> {
+impl<K, V: Value> HasEngine for Cache<K, V> {
+    type Value = V;
+
+    #[inline(always)]
+    fn engine(&self) -> &Arc<Engine<V>> {
+        Cache::engine(self)
+    }
+
+    #[inline(always)]
+    fn tagger(&self) -> u32 {
+        Cache::tagger(self)
+    }
+}
+
+impl<S: HasEngine> Whole for S {
     fn clearing(&self) -> Invalidation {
         self.engine().clearing()
     }
@@ -101,18 +116,6 @@ macro_rules! parts {
         }
 
         impl<$($part: $bound, $given: Lookup<$part> + ?Sized,)* V: Value> Store<($(&$given,)*)> for Cache<$key, V> {
-            type Value = V;
-
-            #[inline(always)]
-            fn engine(&self) -> &Arc<Engine<V>> {
-                Cache::engine(self)
-            }
-
-            #[inline(always)]
-            fn tagger(&self) -> u32 {
-                Cache::tagger(self)
-            }
-
             #[allow(clippy::unused_unit)]
             fn call(&self, ($($arg,)*): ($(&$given,)*)) -> Call {
                 self.tag(Call::new(&Parts(($($arg,)*))), || $owned)

@@ -8,6 +8,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::codec::Codec;
+
 /// Sees through aliases: its inherent items, where they exist, shadow those of [`Otherwise`].
 pub struct Probe<T>(PhantomData<T>);
 
@@ -60,22 +62,45 @@ impl<K, V, S> Map for HashMap<K, V, S> {
     note = "if the result does not depend on it, add it to `skip(..)`",
     note = "or name what identifies it: `key = (EXPR as TYPE)`"
 )]
-pub trait Keyable {
-    fn keyed(&self) -> impl Serialize;
-}
+pub trait Keyable {}
 
 #[diagnostic::do_not_recommend]
-impl<T: Serialize + ?Sized> Keyable for T {
+impl<T: Serialize + ?Sized> Keyable for T {}
+
+#[inline(always)]
+pub fn check_part<T: Keyable + ?Sized>(_: &T) {}
+
+/// `(&Maybe(part)).part()` is the part. Where [`check_part`] has failed, it adds no second error.
+pub trait Serializes<'a, T: ?Sized> {
+    fn part(&self) -> &'a T;
+}
+
+impl<'a, T: Serialize + ?Sized> Serializes<'a, T> for Maybe<'a, T> {
     #[inline(always)]
-    fn keyed(&self) -> impl Serialize {
-        self
+    fn part(&self) -> &'a T {
+        self.0
     }
 }
 
-#[inline(always)]
-pub fn part<T: Keyable + ?Sized>(part: &T) -> impl Serialize {
-    part.keyed()
+pub trait DoesNotSerialize {
+    fn part(&self) -> &'static NoKey {
+        &NoKey
+    }
 }
+
+impl<T: ?Sized> DoesNotSerialize for &Maybe<'_, T> {}
+
+pub struct NoKey;
+
+impl Serialize for NoKey {
+    fn serialize<S: serde::Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
+        Err(serde::ser::Error::custom("it is not `Serialize`"))
+    }
+}
+
+/// Comes first wherever a value's type is named, so that the compiler reports it only once.
+#[inline(always)]
+pub fn check_value<V: crate::Value>() {}
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot go to Redis, as it is not `Serialize` and `Deserialize`",
@@ -83,16 +108,15 @@ pub fn part<T: Keyable + ?Sized>(part: &T) -> impl Serialize {
     note = "derive both, or add `local` to keep the value in the process"
 )]
 pub trait Portable: Sized {
-    const SHARED: Make<Self, super::Engine<Self>>;
-    const PRELOAD: Make<Self, super::Preload<Self>>;
+    const CODEC: fn() -> Bytes<Self>;
 }
 
-type Make<V, T> = fn(super::Origin, &crate::Backend, crate::Policy<V>) -> std::sync::Arc<T>;
+/// How a value becomes bytes.
+pub struct Bytes<V>(pub(crate) Codec<V>);
 
 #[diagnostic::do_not_recommend]
-impl<V: crate::Value + Serialize + DeserializeOwned> Portable for V {
-    const SHARED: Make<V, super::Engine<V>> = super::Origin::shared;
-    const PRELOAD: Make<V, super::Preload<V>> = super::Origin::preload;
+impl<V: Serialize + DeserializeOwned> Portable for V {
+    const CODEC: fn() -> Bytes<V> = || Bytes(Codec::new());
 }
 
 #[diagnostic::on_unimplemented(

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub use self::preload::PreloadHandle;
 use crate::engine::{Call, Engine, Value};
-use crate::expansion::{Parts, Store};
+use crate::expansion::{HasEngine, Parts, Store};
 use crate::{Error, Inspection, Invalidation, Stats};
 
 /// Marks one part of a [`Handle`]'s key as being of type `A`.
@@ -84,7 +84,7 @@ pub struct Handle<K: KeyParts, V> {
     tag: K::Tagger,
 }
 
-impl<K: KeyParts, V: Value> Handle<K, V> {
+impl<K: KeyParts, V> Handle<K, V> {
     #[doc(hidden)]
     pub fn new(engine: Arc<Engine<V>>, tagger: u32, tag: K::Tagger) -> Self {
         Self { engine, tagger, tag }
@@ -94,7 +94,9 @@ impl<K: KeyParts, V: Value> Handle<K, V> {
     pub fn __store(&self) -> &Self {
         self
     }
+}
 
+impl<K: KeyParts, V: Value> Handle<K, V> {
     /// Invalidates every key, on every node.
     pub async fn clear(&self) -> Result<(), Error> {
         self.engine.clearing().finish().await
@@ -111,13 +113,15 @@ impl<K: KeyParts, V: Value> Handle<K, V> {
     }
 }
 
-impl<K: KeyParts, V: Value> crate::expansion::Whole for Handle<K, V> {
-    fn clearing(&self) -> Invalidation {
-        self.engine.clearing()
+impl<K: KeyParts, V: Value> HasEngine for Handle<K, V> {
+    type Value = V;
+
+    fn engine(&self) -> &Arc<Engine<V>> {
+        &self.engine
     }
 
-    fn tag_invalidation(&self, tag: &str) -> Invalidation {
-        self.engine.tag_invalidation(tag)
+    fn tagger(&self) -> u32 {
+        self.tagger
     }
 }
 
@@ -128,16 +132,6 @@ macro_rules! handle {
         }
 
         impl<$($part: ?Sized, $given: AsKey<$part> + ?Sized,)* V: Value> Store<($(&$given,)*)> for Handle<($(Part<$part>,)*), V> {
-            type Value = V;
-
-            fn engine(&self) -> &Arc<Engine<V>> {
-                &self.engine
-            }
-
-            fn tagger(&self) -> u32 {
-                self.tagger
-            }
-
             fn call(&self, ($($arg,)*): ($(&$given,)*)) -> Call {
                 (self.tag)(Call::new(&Parts(($($arg,)*))) $(, $arg.as_key())*)
             }

@@ -79,6 +79,10 @@ impl<'a> KeyRef<'a> {
         Self::from_words(&encoder.0)
     }
 
+    pub(crate) fn digest(self) -> [u8; 32] {
+        digest(self.words).into()
+    }
+
     #[inline(always)]
     pub(crate) fn from_words(words: &'a [u64]) -> Self {
         let mut hasher = SEED.build_hasher();

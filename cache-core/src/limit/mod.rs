@@ -183,17 +183,15 @@ impl Limiter {
                     Status::Refused(error) => break Some(error),
                     Status::Asked => changed.await,
                     Status::Queued if clock.now() >= deadline => break Some(LimitError::Timeout),
-                    Status::Queued if fleet.is_some() => {
-                        drop(clock.before(deadline, changed).await)
-                    }
-                    Status::Queued => drop(
+
+                    Status::Queued => {
+                        let local = fleet
+                            .is_none()
+                            .then(|| self.hub.ledgers.local.next_expiry(&permit.claim));
                         clock
-                            .before(
-                                deadline.min(self.hub.ledgers.local.next_expiry(&permit.claim)),
-                                changed,
-                            )
-                            .await,
-                    ),
+                            .before(local.map_or(deadline, |expiry| expiry.min(deadline)), changed)
+                            .await;
+                    }
                 }
             };
             match (refusal, self.fallback) {

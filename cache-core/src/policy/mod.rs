@@ -2,6 +2,7 @@
 
 mod settings;
 mod traits;
+mod tuning;
 mod verdict;
 
 use std::fmt;
@@ -12,7 +13,13 @@ use std::time::Duration;
 pub use self::settings::Strategy;
 pub(crate) use self::settings::{SHORTEST, Settings, check_duration};
 pub use self::traits::{Amount, Empty};
+pub use self::tuning::Tuning;
 pub use self::verdict::Lifetime;
+#[cfg(feature = "config")]
+pub(crate) use self::{
+    settings::LONGEST,
+    tuning::{Given, Setter},
+};
 use crate::ConfigError;
 
 type Rule<V, T> = Option<Arc<dyn Fn(&V) -> T + Send + Sync>>;
@@ -22,6 +29,8 @@ struct Rules<V> {
     empty: Rule<V, bool>,
     amount: Rule<V, Option<f64>>,
     lifetime: Rule<V, Option<Duration>>,
+    /// Replaces every other rule.
+    exact: Rule<V, Option<Lifetime>>,
     weigher: Rule<V, u64>,
 }
 
@@ -54,7 +63,7 @@ impl<V> Options<V> {
     }
 
     fn duplicate(&self) -> Self {
-        let Rules { is_none, empty, amount, lifetime, weigher } = &self.rules;
+        let Rules { is_none, empty, amount, lifetime, exact, weigher } = &self.rules;
         Self {
             settings: self.settings.clone(),
             rules: Rules {
@@ -62,6 +71,7 @@ impl<V> Options<V> {
                 empty: empty.clone(),
                 amount: amount.clone(),
                 lifetime: lifetime.clone(),
+                exact: exact.clone(),
                 weigher: weigher.clone(),
             },
         }
@@ -72,8 +82,14 @@ impl<V> Policy<V> {
     /// A strategy with all its defaults. `quota` keeps nothing until it has an
     /// [`amount`](Self::amount), and `negative` only `None` until it has an [`empty`](Self::empty).
     pub fn new(strategy: Strategy) -> Self {
-        let rules =
-            Rules { is_none: |_| false, empty: None, amount: None, lifetime: None, weigher: None };
+        let rules = Rules {
+            is_none: |_| false,
+            empty: None,
+            amount: None,
+            lifetime: None,
+            exact: None,
+            weigher: None,
+        };
         Self(Options { settings: Settings::new(strategy), rules })
     }
 
@@ -228,9 +244,21 @@ impl<V> Policy<V> {
         self.0.settings.validate()
     }
 
-    fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+    pub(crate) fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
         change(&mut self.0.settings);
         self
+    }
+
+    pub(crate) fn exact(
+        mut self,
+        rule: impl Fn(&V) -> Option<Lifetime> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.rules.exact = Some(Arc::new(rule));
+        self
+    }
+
+    pub(crate) fn has_weigher(&self) -> bool {
+        self.0.rules.weigher.is_some()
     }
 
     /// Tells the policy how to recognise `None`, which takes knowledge of `V`.
@@ -253,7 +281,7 @@ impl<V> Policy<V> {
     }
 
     pub(crate) fn local_bound(&self) -> u64 {
-        let default = if self.0.rules.weigher.is_some() { 64 << 20 } else { 100_000 };
+        let default = if self.has_weigher() { 64 << 20 } else { 100_000 };
         self.0.settings.capacity.unwrap_or(default)
     }
 }

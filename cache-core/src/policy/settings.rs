@@ -8,7 +8,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// The longest duration that any setting takes.
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
+pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
 /// Redis counts in milliseconds.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(1);
 

@@ -29,6 +29,16 @@ impl<V> Policy<V> {
     /// `None` declines the value. `luck`, from 0 to 1, says how much of the jitter to apply.
     pub(crate) fn verdict(&self, value: &V, luck: f64) -> Option<Lifetime> {
         let (rules, settings) = (&self.0.rules, &self.0.settings);
+        if let Some(exact) = &rules.exact {
+            let life = exact(value)?;
+            let usable = life.usable.min(settings.ttl);
+            let life = Lifetime {
+                fresh: life.fresh.min(usable),
+                usable,
+                if_error: life.if_error.min(settings.stale_if_error),
+            };
+            return (life.total() >= SHORTEST).then_some(life);
+        }
         let empty =
             (rules.is_none)(value) || rules.empty.as_ref().is_some_and(|empty| empty(value));
         let mut longest = match settings.strategy {

@@ -119,6 +119,7 @@ impl<T: Member> Members<T> {
         Codec {
             encode: |members| members.encode(),
             decode: |bytes| Self::decode(bytes).map(Into::into),
+            is_none: |_| false,
         }
     }
 

@@ -16,14 +16,14 @@ use tokio::sync::Notify;
 pub use self::members::Member;
 pub use self::set::{PreloadedSet, Progress, Snapshot};
 use self::store::{Published, Store};
-use crate::backend::{Hub, Identity, Owner};
+use crate::backend::{Hub, Identity, Managed, Owner};
 use crate::clock::Instant;
 use crate::codec::Codec;
 use crate::engine::Value;
 use crate::node::{Listener, News, Target, Topic};
-use crate::policy::Settings;
+use crate::policy::{Settings, Tuning};
 use crate::stats::{Count, Counters};
-use crate::{Backend, ConfigError, Error, Invalidation, RedisError, Stats};
+use crate::{Backend, ConfigError, Error, Invalidation, Policy, RedisError, Stats, Strategy};
 
 /// How long Redis remembers a clear, for nodes that were cut off when it happened.
 const CLEAR_MEMORY: Duration = Duration::from_secs(7 * 86_400);
@@ -39,6 +39,8 @@ pub struct Preload<V> {
     store: Option<Store>,
     codec: Codec<V>,
     fault: Option<ConfigError>,
+    /// As the code has it, and with the config file's change.
+    local_ttl: (Duration, Mutex<Duration>),
     state: Mutex<State>,
     /// Held while this node's snapshot is compared with Redis's. It says when that last began.
     syncing: tokio::sync::Mutex<Instant>,
@@ -71,7 +73,7 @@ impl Backend {
         settings: Settings,
         codec: Codec<V>,
     ) -> Arc<Preload<V>> {
-        let make = || Preload::new(self.hub(), name, Ok(&settings), codec);
+        let make = || self.registry().enlist(Preload::new(self.hub(), name, Ok(&settings), codec));
         self.registry()
             .claim(name, Identity { owner, settings: settings.clone() }, make)
             .unwrap_or_else(|fault| self.faulty_preload(name, fault, codec))
@@ -97,6 +99,7 @@ impl<V: Value> Preload<V> {
     ) -> Arc<Self> {
         let name: Arc<str> = name.into();
         let shared = hub.remote.as_ref().zip(settings.as_ref().ok().copied());
+        let local_ttl = shared.map_or(Duration::ZERO, |(_, settings)| settings.local_ttl);
         let preload = Arc::new(Self {
             current: ArcSwapOption::empty(),
             stats: Counters::default(),
@@ -105,6 +108,7 @@ impl<V: Value> Preload<V> {
             name: name.clone(),
             hub: hub.clone(),
             codec,
+            local_ttl: (local_ttl, Mutex::new(local_ttl)),
             fault: settings.err(),
             state: Mutex::default(),
             syncing: Instant::LONG_AGO.into(),
@@ -112,23 +116,22 @@ impl<V: Value> Preload<V> {
             news: Arc::default(),
         });
         hub.node.listen(Topic::Preload(name), Arc::downgrade(&preload) as Weak<Self>);
-        if let Some((remote, settings)) = shared {
-            let period = settings.local_ttl.max(Duration::from_millis(10));
+        if let Some((remote, _)) = shared {
             remote.spawn_daemon(Self::watch(
                 Arc::downgrade(&preload),
                 preload.news.clone(),
-                period,
+                local_ttl,
             ));
         }
         preload
     }
 
     /// Follows Redis in the background, so that readers never wait for it.
-    async fn watch(preload: Weak<Self>, news: Arc<Notify>, period: Duration) {
-        let mut pause = period;
+    async fn watch(preload: Weak<Self>, news: Arc<Notify>, mut pause: Duration) {
         loop {
             let _ = tokio::time::timeout(pause, news.notified()).await;
             let Some(preload) = preload.upgrade() else { return };
+            let period = Duration::from_millis(10).max(*preload.local_ttl.1.lock());
             pause = if preload.sync().await { period } else { period.min(Duration::from_secs(1)) };
         }
     }
@@ -256,6 +259,31 @@ impl<V: Value> Preload<V> {
     pub(crate) fn stats(&self) -> Stats {
         let entries = self.current.load().is_some().into();
         self.stats.read((entries, entries))
+    }
+}
+
+impl<V: Value> Managed for Preload<V> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn check(&self, tuning: &Tuning) -> Result<(), ConfigError> {
+        match tuning.options().find(|option| *option != "local_ttl") {
+            Some(option) => Err(ConfigError::invalid(
+                option,
+                "cannot be changed for preloaded data; only `local_ttl` can",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn tune(&self, tuning: &Tuning) {
+        if let Ok(policy) =
+            tuning.apply(Policy::<()>::new(Strategy::Ttl).local_ttl(self.local_ttl.0))
+        {
+            *self.local_ttl.1.lock() = policy.settings().local_ttl;
+            self.news.notify_one();
+        }
     }
 }
 

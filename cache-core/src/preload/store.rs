@@ -78,17 +78,15 @@ impl Store {
         &self,
         published: Published,
     ) -> Result<Option<Vec<Vec<u8>>>, RedisError> {
-        let read = async |index: usize| {
+        let read = |index: usize| async move {
             let request = Request::plain(redis::cmd("HGET"))
                 .arg(&self.key)
                 .arg(format!("{:016x}:{index}", published.build));
             self.remote.link.run::<Option<Vec<u8>>>(&request).await
         };
         // Two at a time keep the wire busy, and leave room for other requests between them.
-        let mut replies = stream::iter(0..published.chunks.min(MAX_CHUNKS))
-            .map(|index| read(index))
-            .buffered(2)
-            .boxed();
+        let mut replies =
+            stream::iter(0..published.chunks.min(MAX_CHUNKS)).map(read).buffered(2).boxed();
         let mut chunks = Vec::new();
         while let Some(reply) = replies.next().await {
             let Some(chunk) = reply? else { return Ok(None) };

@@ -286,6 +286,18 @@ fn batch<'a>(function: &'a Function, ids: &Expr, parts: &mut [Part]) -> Result<B
             ));
         }
     };
+    let output = &function.output;
+    let value = arguments_of(output, "Result").and_then(|types| types.first().copied());
+    let value = value.unwrap_or(output);
+    if ["Vec", "Option", "BTreeMap", "HashSet"]
+        .iter()
+        .any(|name| arguments_of(value, name).is_some())
+    {
+        return Err(Error::new_spanned(
+            value,
+            "a `batch` function returns a `HashMap` from its ids",
+        ));
+    }
     parts[at].ty = Some(ungroup_type(id).clone());
     Ok(Batch { arg, part: at })
 }

@@ -8,7 +8,7 @@ use syn::{Expr, Result, Type};
 use super::key::{Batch, Key};
 use super::{Cached, Site, detach};
 use crate::function::Function;
-use crate::syntax::{core, hidden, runtime, ungroup_type};
+use crate::syntax::{core, hidden, hidden_at, runtime, ungroup_type};
 
 /// Expressions that reach the cache, given the key's variables.
 struct Access {
@@ -29,14 +29,22 @@ pub(super) fn with_site(
     let (core, rt) = (core(Span::call_site()), runtime(Span::call_site()));
     let Site { value, declare, name, bind, .. } = site;
     let (variables, tagger) = (key.variables(), key.tagger());
-    let checked = variables.iter().zip(&key.parts).map(|(variable, part)| {
+    let checks = variables.iter().zip(&key.parts).map(|(variable, part)| {
         let span = Span::call_site().located_at(part.span);
         let (rt, mut variable) = (runtime(span), variable.clone());
         variable.set_span(variable.span().located_at(span));
-        quote_spanned!(span=> &#rt::part(#variable))
+        quote_spanned!(span=> #rt::check_part(#variable))
+    });
+    let parts = checks.zip(&variables).map(|(check, variable)| {
+        quote!({
+            #[allow(unused_imports)]
+            use #rt::{DoesNotSerialize as _, Serializes as _};
+            #check;
+            (&#rt::Maybe(#variable)).part()
+        })
     });
     let (parts, engine, call) =
-        (quote!(&#rt::Parts((#(#checked,)*))), hidden("engine"), hidden("call"));
+        (quote!(&#rt::Parts((#(#parts,)*))), hidden("engine"), hidden("call"));
     let access = Access {
         prelude: declare.clone(),
         hit: quote!(#name.peek(|#engine| #rt::hit::<#value>(#engine, #parts, #tagger))),
@@ -63,8 +71,7 @@ pub(super) fn with_cache(
 ) -> Result<TokenStream> {
     let span = Span::call_site().located_at(cache.span());
     let (rt, variables, tagger) = (runtime(span), key.variables(), key.tagger());
-    let (owner, store) =
-        (hidden("owner"), syn::Ident::new("store", Span::mixed_site().located_at(span)));
+    let (owner, store) = (hidden_at("owner", span), hidden_at("store", span));
     let (parts, types) = (quote!((#(#variables,)*)), variables.iter().map(|_| quote!(&_)));
     let shape = quote!((#(#types,)*));
     // A batch's id is not in scope yet, so its type comes from the list.
@@ -109,7 +116,8 @@ fn body(
         });
     }
 
-    let (miss, value) = (hidden("miss"), hidden("value"));
+    let (miss, value, rt_at_result) =
+        (hidden_at("miss", at_result), hidden("value"), runtime(at_result));
     let ok = quote_spanned!(at_result=> #rt::ok::<_, #output>(#value));
     let rest = if cached.strategy == "refresh" {
         refresh(function, &ok)?
@@ -118,12 +126,11 @@ fn body(
         let on_timeout = match cached.given.value("map_err") {
             Some(map) => quote!(Some(#map)),
             None if cached.strategy == "lock" => {
-                let rt = runtime(at_result);
-                quote_spanned!(at_result=> Some(#rt::Holds::hold))
+                quote_spanned!(at_result=> Some(#rt_at_result::Holds::hold))
             }
             None => quote!(None),
         };
-        quote_spanned!(at_result=> #miss.load::<#output>(#load, ::core::option::Option::#on_timeout).await)
+        quote_spanned!(at_result=> #rt_at_result::load::<_, #output>(#miss, #load, ::core::option::Option::#on_timeout).await)
     };
     Ok(quote! {
         let #miss = {
@@ -152,7 +159,8 @@ fn refresh(function: &Function, ok: &TokenStream) -> Result<TokenStream> {
     let names = function.args.iter().map(|arg| &arg.name);
     Ok(quote! {
         let #body = #closure;
-        match #miss.begin().await {
+        #[allow(clippy::used_underscore_binding)]
+        match #rt::begin(#miss).await {
             #rt::Begun::Stale(#value, #next) => {
                 #(let #copies = #owned;)*
                 #next.spawn_load(async move { #body(#(#lent),*).await });

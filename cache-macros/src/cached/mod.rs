@@ -69,7 +69,7 @@ fn fallback(error: &Error, options: TokenStream, item: TokenStream) -> TokenStre
                 && find_word(&function.sig, &|word| word == "async_trait").is_none() =>
         {
             let (vis, name) = (&function.vis, sibling_name(&function));
-            quote!(#item #[allow(dead_code, missing_docs)] #vis fn #name() -> #error { loop {} })
+            quote!(#item #[allow(dead_code, missing_docs)] #vis fn #name() -> <[(); #error] as ::core::iter::IntoIterator>::Item { loop {} })
         }
         _ => quote!(#error #item),
     }
@@ -105,7 +105,7 @@ struct Site {
     /// An expression for the cache, once the `static` is declared.
     bind: TokenStream,
     /// Fails to compile where `Self` is generic.
-    check_self: TokenStream,
+    check_self: Option<TokenStream>,
 }
 
 impl Site {
@@ -155,16 +155,15 @@ impl Site {
         let (name, backend) = (format_ident!("CACHED_SITE"), hidden("backend"));
         let origin = origin(function, cached.given.value("name").map(string).transpose()?);
         let policy = cached.policy(&value, function.output.span())?;
+        let codec = quote_spanned!(at_result=> <#value as #rt_at_result::Portable>::CODEC());
         let make = match (cached.strategy, cached.given.name("local")) {
             (_, Some(_)) => {
-                quote!(#origin.local(#backend, #policy, { #otherwise #rt::Probe::<#value>::is_none }))
+                quote_spanned!(at_result=> #origin.local(#backend, #policy, { #otherwise #rt::Probe::<#value>::is_none }))
             }
             ("preload", _) => {
-                quote_spanned!(at_result=> <#value as #rt_at_result::Portable>::PRELOAD(#origin, #backend, #policy))
+                quote_spanned!(at_result=> #origin.preload(#backend, #policy, #codec))
             }
-            _ => {
-                quote_spanned!(at_result=> <#value as #rt_at_result::Portable>::SHARED(#origin, #backend, #policy))
-            }
+            _ => quote_spanned!(at_result=> #origin.shared(#backend, #policy, #codec)),
         };
 
         let mut body = RenameSelf::default();
@@ -172,9 +171,14 @@ impl Site {
         let has_self = body.saw_self_type
             || function.args.iter().any(|arg| find_word(&arg.ty, &|word| word == "Self").is_some());
         Ok(Self {
-            declare: quote!(static #name: #rt::Site = #rt::Site::new();),
+            declare: quote_spanned! {at_result=>
+            static #name: #rt::Site = #rt::Site::new();
+            #rt_at_result::check_value::<#value>();
+            },
             bind: quote!(#name.bind(|#backend| #make)),
-            check_self: has_self.then(|| quote!(#core::in_a_trait_or_a_generic_impl_cached_needs_the_option_cache!();)).unwrap_or_default(),
+            check_self: has_self.then(
+                || quote!(#core::in_a_trait_or_a_generic_impl_cached_needs_the_option_cache!();),
+            ),
             value,
             name,
         })

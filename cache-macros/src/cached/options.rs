@@ -148,10 +148,10 @@ impl Cached {
         );
         match self.strategy {
             "quota" if self.given.name("amount").is_none() => policy.extend(
-                quote_spanned!(at_result=> .amount(<#value as #core_at_result::Amount>::amount)),
+                quote_spanned!(at_result=> .amount(|value| <#value as #core_at_result::Amount>::amount(value))),
             ),
             "negative" if self.given.name("empty").is_none() => policy.extend(
-                quote_spanned!(at_result=> .empty(<#value as #core_at_result::Empty>::is_empty)),
+                quote_spanned!(at_result=> .empty(|value| <#value as #core_at_result::Empty>::is_empty(value))),
             ),
             _ => {}
         }

@@ -35,9 +35,11 @@ pub(super) fn expand(function: &Function, key: &Key<'_>, site: &Site) -> Result<
             #bind
         };
         let #body = #closure;
+        #[allow(clippy::used_underscore_binding)]
         let ::core::option::Option::Some((#value, #rebuild)) = #preload.held() else {
             return #preload.load(#body(#(#names),*)).await;
         };
+        #[allow(clippy::used_underscore_binding)]
         if #rebuild {
             #in_background
             ::std::boxed::Box::pin(#preload.rebuild(#body(#(#names),*))).await;

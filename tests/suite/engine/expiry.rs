@@ -130,6 +130,7 @@ on_both! {
         for _ in 0..3 {
             assert_eq!(origin.read(&a).await, Ok(3));
         }
+        eventually(async || b.inspect(&1).await.unwrap().loading.is_none()).await;
         origin.set(0);
         // The first zero only clears the pass mark, since it held no lease.
         for cache in [&a, &a, &a, &b] {

@@ -1,0 +1,6 @@
+#[cache_core::cached(strategy = "negative")]
+async fn pair() -> (u8, u8) {
+    (0, 0)
+}
+
+fn main() {}

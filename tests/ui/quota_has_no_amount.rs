@@ -1,0 +1,6 @@
+#[cache_core::cached(strategy = "quota")]
+async fn plan() -> String {
+    String::new()
+}
+
+fn main() {}
