@@ -1,1 +1,49 @@
-//! x
+//! Caching and fleet-wide concurrency limits as tower layers, for axum, tonic and any other service.
+//!
+//! ```
+//! use std::time::Duration;
+//! use axum::{Router, routing::{get, post}};
+//! use cache_core::Policy;
+//! use cache_tower::{Audience, CacheLayer, ConcurrencyLimitLayer, NegativeCacheLayer, QuotaCacheLayer};
+//!
+//! # async fn handler() {}
+//! # let (product, quota, credits, partner) = (handler, handler, handler, handler);
+//! /// What the auth middleware puts into a request's extensions.
+//! #[derive(Clone, serde::Serialize)]
+//! struct UserId(u64);
+//!
+//! let me = Audience::extension::<UserId>();
+//! let app: Router = Router::new()
+//!     .route("/me/quota", get(quota).layer(QuotaCacheLayer::http(me.clone(), "/remaining")))
+//!     .route("/me/credits", get(credits).layer(NegativeCacheLayer::http(me)))
+//!     .route("/products/{id}", get(product).layer(CacheLayer::http(Audience::Public, Policy::ttl(Duration::from_secs(60)))))
+//!     .route("/partner", post(partner).layer(ConcurrencyLimitLayer::http("partner", 3)));
+//! ```
+//!
+//! A hit skips the handler and its extractors, so every cached route states its [`Audience`], and
+//! authentication goes outside the cache. [`Routes`] applies all of this from one table.
+
+mod audience;
+mod binding;
+mod by_key;
+mod cache;
+mod future;
+#[cfg(feature = "grpc")]
+mod grpc;
+mod http;
+mod limit;
+mod routes;
+mod web;
+
+pub use self::audience::{Audience, Identity};
+pub use self::by_key::ByKey;
+pub use self::cache::{
+    CacheHandle, CacheLayer, CacheService, NegativeCacheLayer, QuotaCacheLayer, StrategyLayer, kind,
+};
+pub use self::future::ResponseFuture;
+#[cfg(feature = "grpc")]
+pub use self::grpc::Grpc;
+pub use self::http::{FindAmount, Http};
+pub use self::limit::{ConcurrencyLimit, ConcurrencyLimitLayer, LimitByKey, LimitWeb, LimitedBody};
+pub use self::routes::{Route, RouteError, Routes, RoutesBuilder, RoutesService};
+pub use self::web::{CacheBody, CachedResponse, ReplayBody};

@@ -3,7 +3,9 @@
 #[macro_use]
 mod harness;
 
+mod config;
 mod engine;
+mod layers;
 mod limiter;
 mod macros;
 mod preload;

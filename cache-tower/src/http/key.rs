@@ -1,0 +1,143 @@
+//! What identifies a request's response.
+
+use std::borrow::Cow;
+
+use http::Method;
+use http::header::{self, HeaderName};
+use http::request::Parts;
+use percent_encoding::percent_decode_str;
+use serde::{Serialize, Serializer};
+
+use super::Http;
+use crate::web::{Rules, Who};
+
+/// The path before any `nest` stripped it.
+#[inline]
+pub(crate) fn original_path(request: &Parts) -> &str {
+    #[cfg(feature = "axum")]
+    if let Some(original) = request.extensions.get::<axum::extract::OriginalUri>() {
+        return original.path();
+    }
+    request.uri.path()
+}
+
+/// The router's pattern for the request, if there is a router and it matched.
+#[inline]
+#[cfg_attr(not(feature = "axum"), expect(unused_variables))]
+pub(crate) fn matched_route(request: &Parts) -> Option<&str> {
+    #[cfg(feature = "axum")]
+    if let Some(route) = request.extensions.get::<axum::extract::MatchedPath>() {
+        return Some(route.as_str());
+    }
+    None
+}
+
+pub(super) struct Key<'a> {
+    hosts: (&'a str, &'a str),
+    pub(super) path: &'a str,
+    /// What the handler sees, if a router or a middleware has made that another.
+    inner_path: &'a str,
+    query: Cow<'a, str>,
+    is_https: bool,
+    pub(super) who: Who,
+    /// Zero for the first variant.
+    pub(super) slot: u32,
+    /// Whether the request has anything that makes a hit differ from the kept response.
+    pub(super) is_special: bool,
+}
+
+impl<'a> Key<'a> {
+    /// `None` for a request that the cache must stay out of.
+    #[inline]
+    pub(super) fn new(request: &'a Parts, http: &Http) -> Option<Self> {
+        let mut is_special = request.method == Method::HEAD;
+        if !is_special && request.method != Method::GET {
+            return None;
+        }
+        for (name, value) in &request.headers {
+            match role(name) {
+                Role::None => {}
+                Role::Special => is_special = true,
+                Role::Length if value == "0" => {}
+                Role::Length | Role::Bypass => return None,
+            }
+        }
+        let (path, inner_path, query) =
+            (original_path(request), request.uri.path(), request.uri.query().unwrap_or_default());
+        Some(Self {
+            hosts: Rules::hosts(request)?,
+            path,
+            inner_path: if inner_path == path { "" } else { inner_path },
+            query: http
+                .query
+                .as_deref()
+                .map_or(Cow::Borrowed(query), |names| select(query, names).into()),
+            is_https: request.uri.scheme() == Some(&http::uri::Scheme::HTTPS),
+            who: http.rules.who(request)?,
+            slot: 0,
+            is_special,
+        })
+    }
+}
+
+impl Serialize for Key<'_> {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { hosts: (host, authority), path, inner_path, query, is_https, who, slot, .. } =
+            self;
+        (host, path, query, who, 2 * slot + u32::from(*is_https), inner_path, authority)
+            .serialize(serializer)
+    }
+}
+
+enum Role {
+    None,
+    Special,
+    Length,
+    Bypass,
+}
+
+#[inline]
+fn role(name: &HeaderName) -> Role {
+    if name == header::IF_NONE_MATCH || name == header::IF_MODIFIED_SINCE || name == header::RANGE {
+        Role::Special
+    } else if name == header::CONTENT_LENGTH {
+        Role::Length
+    } else if name == header::UPGRADE
+        || name == header::TRANSFER_ENCODING
+        || name == header::IF_MATCH
+        || name == header::IF_UNMODIFIED_SINCE
+    {
+        Role::Bypass
+    } else {
+        Role::None
+    }
+}
+
+/// The parameters that count. Each name is there even without a value, and the `#` is in no real
+/// query, so a route whose list has changed never reads the entries of the old one.
+fn select(query: &str, names: &[String]) -> String {
+    let mut selected = String::with_capacity(query.len() + 16);
+    for name in names {
+        selected.push('#');
+        selected.push_str(name);
+        // Query parsers decode a name, and many read `ids[]` and `ids[0]` as `ids`.
+        let counts = |pair: &&str| {
+            let given = pair.split('=').next().unwrap_or_default();
+            let given = if given.contains('+') {
+                Cow::Owned(given.replace('+', " "))
+            } else {
+                Cow::Borrowed(given)
+            };
+            percent_decode_str(&given)
+                .decode_utf8_lossy()
+                .strip_prefix(name.as_str())
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
+        };
+        for pair in query.split('&').filter(counts) {
+            selected.push('&');
+            selected.push_str(pair);
+        }
+    }
+    selected + "#"
+}

@@ -1,0 +1,105 @@
+//! The constructors and options of the `http` layers.
+
+use cache_core::{Amount, Error, Policy, Strategy};
+
+use super::{Http, Keeps, Tags, rfc, url_tag};
+use crate::cache::Spec;
+use crate::{
+    Audience, CacheHandle, CacheLayer, CachedResponse, NegativeCacheLayer, QuotaCacheLayer,
+    StrategyLayer,
+};
+
+/// Where a response's amount is: a JSON pointer such as `"/remaining"`, or a closure over the
+/// [`CachedResponse`]. A response without one is not kept.
+pub trait FindAmount<Marker>: Send + Sync + 'static {
+    /// The amount.
+    fn find(&self, response: &CachedResponse) -> Option<f64>;
+}
+
+impl<F: Fn(&CachedResponse) -> N + Send + Sync + 'static, N: Amount> FindAmount<fn() -> N> for F {
+    fn find(&self, response: &CachedResponse) -> Option<f64> {
+        self(response).amount()
+    }
+}
+
+impl<P: AsRef<str> + Send + Sync + 'static> FindAmount<String> for P {
+    fn find(&self, response: &CachedResponse) -> Option<f64> {
+        let json: serde_json::Value = response.json()?;
+        let amount = json.pointer(self.as_ref())?;
+        // APIs often quote numbers that may be too large for JavaScript.
+        amount.as_f64().or_else(|| amount.as_str()?.parse().ok())
+    }
+}
+
+impl CacheLayer<Http> {
+    /// Caches GET responses with status 200 by this policy.
+    pub fn http(audience: Audience, policy: Policy<CachedResponse>) -> Self {
+        let mut protocol = Http::new(audience, Keeps::of(&policy));
+        protocol.rules.reads_body =
+            matches!(policy.strategy(), Strategy::Quota | Strategy::Negative);
+        Self::new(Spec::new(protocol, policy))
+    }
+
+    /// A shared cache by RFC 9111, in which each response's own headers say how long it is kept.
+    /// This is `strategy = "http"`.
+    ///
+    /// The policy's `ttl` (a day) bounds every lifetime, and its `stale_if_error` (an hour) bounds
+    /// how long an expired response is kept for revalidation or for errors.
+    pub fn by_headers(audience: Audience) -> Self {
+        Self::new(Spec::new(Http::new(audience, Keeps::Rfc), rfc::policy()))
+    }
+}
+
+impl QuotaCacheLayer<Http> {
+    /// Keeps a GET response for as long as the amount in it should last.
+    pub fn http<M>(audience: Audience, amount: impl FindAmount<M>) -> Self {
+        Self::new(
+            CacheLayer::http(audience, Policy::quota(move |response| amount.find(response)))
+                .shared
+                .spec
+                .clone(),
+        )
+    }
+}
+
+impl NegativeCacheLayer<Http> {
+    /// Keeps only the GET responses with status 404 or 410.
+    pub fn http(audience: Audience) -> Self {
+        Self::new(Spec::new(Http::new(audience, Keeps::NotFound), Policy::negative(|_| true)))
+    }
+
+    /// Keeps the responses that `empty` accepts instead, out of those with status 200, 204, 404 or 410.
+    pub fn empty(self, empty: impl Fn(&CachedResponse) -> bool + Send + Sync + 'static) -> Self {
+        self.policy(|policy| policy.empty(empty)).change(|spec| {
+            spec.protocol.keeps = Keeps::OkOrNotFound;
+            spec.protocol.rules.reads_body = true;
+        })
+    }
+}
+
+impl<K> StrategyLayer<Http, K> {
+    /// Tags each response, as in `["product:{id}"]`, where `id` is a parameter of the route's path.
+    /// A successful write through the layer invalidates them.
+    pub fn tags(self, templates: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        self.change(|spec| spec.protocol.tags = Tags::new(templates))
+    }
+
+    /// Lets only these query parameters tell responses apart, in any order. By default the whole
+    /// query does. The handler still sees the others, and must not depend on them.
+    pub fn query(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.change(|spec| spec.protocol.query = Some(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// How many responses one URL and audience may have by `Vary`, from 1 to 1,024. Default: 16.
+    pub fn max_variants(self, most: u32) -> Self {
+        self.change(|spec| spec.protocol.max_variants = most.clamp(1, 1024))
+    }
+}
+
+impl CacheHandle<Http> {
+    /// Drops the responses for a URL or a path on every node: for every host, query, audience and
+    /// variant, and in every layer on this backend.
+    pub async fn invalidate(&self, url: impl AsRef<str>) -> Result<(), Error> {
+        self.0.spec.binding.get().invalidate_tag(&url_tag(url.as_ref())?).await
+    }
+}

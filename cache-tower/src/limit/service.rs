@@ -1,0 +1,113 @@
+//! The service.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use cache_core::LimitError;
+use http::{Request, Response, StatusCode};
+use tower::{Service, ServiceExt};
+
+use super::layer::Subject;
+use super::{Gate, LimitByKey, LimitWeb, LimitedBody};
+use crate::ResponseFuture;
+use crate::web::{Origin, is_grpc, refusal};
+
+/// The service that a [`ConcurrencyLimitLayer`](super::ConcurrencyLimitLayer) makes. It is always
+/// ready, and readies the inner service once it has a permit.
+pub struct ConcurrencyLimit<S, P: Subject = LimitWeb> {
+    pub(crate) inner: S,
+    /// A route without a limit has none.
+    pub(crate) gate: Option<Arc<Gate<P::Request>>>,
+}
+
+impl<S, R, B> Service<Request<R>> for ConcurrencyLimit<S, LimitWeb>
+where
+    S: Origin<R, B> + Service<Request<R>, Response = Response<B>>,
+    R: Send + 'static,
+    B: http_body::Body,
+{
+    type Response = Response<LimitedBody<B>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<Self::Response, S::Error>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<R>) -> Self::Future {
+        let ((head, body), inner) = (request.into_parts(), self.inner.clone());
+        let gate = self.gate.as_ref().filter(|gate| {
+            gate.methods
+                .as_ref()
+                .is_none_or(|methods| methods.iter().any(|method| method == head.uri.path()))
+        });
+        let limit = gate.map(|gate| (gate.limiter(&head), gate.wait));
+        let future = async move {
+            let mut permit = None;
+            if let Some((limiter, wait)) = limit {
+                match limiter.acquire(wait).await {
+                    Ok(granted) => permit = Some(granted),
+                    Err(error) => return Ok(refusal(status_for(&error), is_grpc(&head))),
+                }
+            }
+            Ok(inner
+                .oneshot(Request::from_parts(head, body))
+                .await?
+                .map(|body| LimitedBody::new(body, permit)))
+        };
+        match &self.gate {
+            Some(gate) => ResponseFuture::within(gate.binding.get(), future),
+            None => ResponseFuture::boxed(future),
+        }
+    }
+}
+
+fn status_for(error: &LimitError) -> StatusCode {
+    match error {
+        LimitError::Full | LimitError::QueueFull | LimitError::Timeout => {
+            StatusCode::TOO_MANY_REQUESTS
+        }
+        LimitError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        _ => {
+            tracing::error!(%error, "the limit is misconfigured, so it refuses the request");
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    }
+}
+
+impl<S, R> Service<R> for ConcurrencyLimit<S, LimitByKey<R>>
+where
+    S: Service<R, Error: From<LimitError>, Future: Send> + Clone + Send + 'static,
+    R: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Response, S::Error>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: R) -> Self::Future {
+        let inner = self.inner.clone();
+        let Some(gate) = &self.gate else { return ResponseFuture::boxed(inner.oneshot(request)) };
+        let (limiter, wait) = (gate.limiter(&request), gate.wait);
+        ResponseFuture::within(gate.binding.get(), async move {
+            let _permit = limiter.acquire(wait).await?;
+            inner.oneshot(request).await
+        })
+    }
+}
+
+impl<S: Clone, P: Subject> Clone for ConcurrencyLimit<S, P> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), gate: self.gate.clone() }
+    }
+}
+
+impl<S: fmt::Debug, P: Subject> fmt::Debug for ConcurrencyLimit<S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConcurrencyLimit").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,64 @@
+//! The service of a table of routes.
+
+use std::task::{Context, Poll};
+
+use futures::TryFutureExt;
+use http::{Request, Response};
+use tower::Service;
+
+use super::Routes;
+use super::table::Cached;
+use crate::web::{Origin, Payload};
+use crate::{CacheBody, ConcurrencyLimit, LimitedBody, ReplayBody, ResponseFuture};
+
+/// The service that [`Routes`] makes. It is always ready, and readies the inner service only for
+/// a request that reaches it.
+#[derive(Clone, Debug)]
+pub struct RoutesService<S> {
+    pub(super) inner: S,
+    pub(super) routes: Routes,
+}
+
+impl<S, R, B> Service<Request<R>> for RoutesService<S>
+where
+    S: Origin<R, B> + Service<Request<R>, Response = Response<B>>,
+    R: ReplayBody + Payload,
+    B: Payload,
+{
+    type Response = Response<CacheBody<LimitedBody<B>>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<Self::Response, S::Error>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<R>) -> Self::Future {
+        let ((head, body), table) = (request.into_parts(), self.routes.0.table.load());
+        let route = table.find(&head);
+        let gate = || route.and_then(|route| route.limit.as_ref()).map(|limit| limit.0.clone());
+        let limited = || ConcurrencyLimit::<S> { inner: self.inner.clone(), gate: gate() };
+        match route
+            .filter(|route| !route.is_shadowed(&head))
+            .and_then(|route| Some((route, route.cache.as_ref()?)))
+        {
+            Some((route, Cached::Http(shared))) => {
+                crate::http::serve(&shared.on(&route.pattern), limited, head, body)
+            }
+            #[cfg(feature = "grpc")]
+            Some((route, Cached::Grpc(shared))) => crate::grpc::serve(
+                shared.on(&route.pattern[1..]).into_owned(),
+                limited(),
+                head,
+                body,
+            ),
+            None => {
+                let response = limited().call(Request::from_parts(head, body));
+                ResponseFuture::within(
+                    self.routes.0.source.binding.get(),
+                    response.map_ok(|response| response.map(CacheBody::untouched)),
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What HTTP and gRPC have in common.
+
+mod body;
+mod control;
+mod response;
+mod rules;
+mod status;
+
+use serde::{Serialize, Serializer};
+
+pub(crate) use self::body::{Buffered, End};
+pub use self::body::{CacheBody, ReplayBody};
+pub(crate) use self::control::{CacheControl, list};
+pub use self::response::CachedResponse;
+pub(crate) use self::response::{Freshness, Variant};
+pub(crate) use self::rules::{Rules, Web, Who};
+pub(crate) use self::status::{Refused, answer, refusal, replay};
+
+/// Serializes as bytes rather than as a list of numbers.
+#[derive(Clone, Copy)]
+pub(crate) struct RawBytes<'a>(pub(crate) &'a [u8]);
+
+impl Serialize for RawBytes<'_> {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0)
+    }
+}
+
+/// What the layers need of a body.
+pub trait Payload: http_body::Body<Data = bytes::Bytes, Error: Send> + Send + 'static {}
+
+impl<B: http_body::Body<Data = bytes::Bytes, Error: Send> + Send + 'static> Payload for B {}
+
+/// What the layers need of an HTTP service whose responses have the body `B`.
+pub trait Origin<R, B>:
+    tower::Service<http::Request<R>, Response = http::Response<B>, Error: Send, Future: Send>
+    + Clone
+    + Send
+    + 'static
+{
+}
+
+impl<S, R, B> Origin<R, B> for S where
+    S: tower::Service<http::Request<R>, Response = http::Response<B>, Error: Send, Future: Send>
+        + Clone
+        + Send
+        + 'static
+{
+}
+
+/// `shop.Catalog/GetProduct` as the path of its requests.
+pub(crate) fn method_path(method: &str) -> String {
+    format!("/{}", method.trim_start_matches('/'))
+}
+
+/// Whether a request is gRPC proper. gRPC-Web has its trailers in its body.
+pub(crate) fn is_grpc(request: &http::request::Parts) -> bool {
+    let subtype = request
+        .headers
+        .get(http::header::CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    request.method == http::Method::POST
+        && subtype.is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
+}

@@ -1,0 +1,239 @@
+//! A response as it is kept.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AGE, CONNECTION, HeaderName, HeaderValue};
+use http::{HeaderMap, StatusCode};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::status::{CACHE_STATUS, LOCAL_HIT};
+use super::{CacheControl, RawBytes, list};
+
+/// Headers about one connection or one request, which must not reach another.
+const NOT_REPLAYED: &[&str] = &[
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authentication-info",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "b3",
+    "grpc-trace-bin",
+    "request-id",
+    "sentry-trace",
+    "traceparent",
+    "traceresponse",
+    "tracestate",
+    "uber-trace-id",
+    "x-amzn-requestid",
+    "x-amzn-trace-id",
+    "x-b3-parentspanid",
+    "x-b3-sampled",
+    "x-b3-spanid",
+    "x-b3-traceid",
+    "x-cloud-trace-context",
+    "x-correlation-id",
+    "x-request-id",
+    "x-trace-id",
+];
+
+/// An HTTP or gRPC response, as a policy's closures see it. Clones are cheap.
+#[derive(Clone)]
+pub struct CachedResponse(pub(crate) Arc<Kept>);
+
+pub(crate) struct Kept {
+    pub(crate) status: StatusCode,
+    /// As a local hit has them, so that it only has to set the value of `Age`.
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
+    pub(crate) trailers: Option<HeaderMap>,
+    pub(crate) variant: Option<Variant>,
+    pub(crate) freshness: Freshness,
+}
+
+/// The request headers that a response depends on.
+#[derive(Clone)]
+pub(crate) struct Variant {
+    pub(crate) names: Vec<HeaderName>,
+    /// Of their values, which may be credentials.
+    pub(crate) digest: [u8; 32],
+}
+
+/// What a response says of its own life. All but `age` matter only under `strategy = "http"`.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Freshness {
+    /// How old it was when it arrived.
+    pub(crate) age: Duration,
+    /// How much longer it was fresh then.
+    pub(crate) fresh: Duration,
+    /// How much longer it was usable then, while it is revalidated.
+    pub(crate) usable: Duration,
+    /// How much longer it could stand in for an error then.
+    pub(crate) if_error: Duration,
+}
+
+impl Freshness {
+    pub(crate) fn of_age(headers: &HeaderMap) -> Self {
+        Self {
+            age: list(headers, AGE).next().and_then(CacheControl::seconds).unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+}
+
+impl CachedResponse {
+    pub(crate) fn new(
+        status: StatusCode,
+        headers: &HeaderMap,
+        body: Bytes,
+        trailers: Option<&HeaderMap>,
+        variant: Option<Variant>,
+        freshness: Freshness,
+    ) -> Self {
+        let mut headers = replayable(headers);
+        headers.insert(AGE, HeaderValue::from_static("0"));
+        headers.append(CACHE_STATUS, LOCAL_HIT);
+        Self(Arc::new(Kept {
+            status,
+            headers,
+            body,
+            trailers: trailers.map(replayable),
+            variant,
+            freshness,
+        }))
+    }
+
+    /// The HTTP status.
+    pub fn status(&self) -> StatusCode {
+        self.0.status
+    }
+
+    /// The headers that a hit has.
+    pub fn headers(&self) -> &HeaderMap {
+        &self.0.headers
+    }
+
+    /// The whole body.
+    pub fn body(&self) -> &Bytes {
+        &self.0.body
+    }
+
+    /// The trailers, if it had any.
+    pub fn trailers(&self) -> Option<&HeaderMap> {
+        self.0.trailers.as_ref()
+    }
+
+    /// The body as JSON of this type, if it is that.
+    pub fn json<T: de::DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_slice(self.body()).ok()
+    }
+
+    /// About how much memory it takes.
+    pub(crate) fn weight(&self) -> usize {
+        let fields = self.headers().iter().chain(self.trailers().into_iter().flatten());
+        768 + self.body().len()
+            + fields.map(|(name, value)| 160 + name.as_str().len() + value.len()).sum::<usize>()
+    }
+}
+
+/// Copies the values, since they may be slices of a connection's whole buffer.
+fn replayable(headers: &HeaderMap) -> HeaderMap {
+    let is_hop_by_hop = |name: &str| {
+        list(headers, CONNECTION).any(|named| named.eq_ignore_ascii_case(name.as_bytes()))
+    };
+    let mut kept = HeaderMap::new();
+    for (name, value) in headers
+        .iter()
+        .filter(|(name, _)| !NOT_REPLAYED.contains(&name.as_str()) && !is_hop_by_hop(name.as_str()))
+    {
+        let mut copy = HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
+        copy.set_sensitive(value.is_sensitive());
+        kept.append(name, copy);
+    }
+    kept
+}
+
+/// The stored form. Its field names are part of the format.
+#[derive(Serialize, Deserialize)]
+#[serde(rename = "Response")]
+struct Stored<Name, Value> {
+    status: u16,
+    headers: Vec<(Name, Value)>,
+    body: Value,
+    trailers: Option<Vec<(Name, Value)>>,
+    variant: Option<(Vec<Name>, Value)>,
+    freshness: Freshness,
+}
+
+impl Serialize for CachedResponse {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        fn fields(headers: &HeaderMap) -> Vec<(&str, RawBytes<'_>)> {
+            headers
+                .iter()
+                .map(|(name, value)| (name.as_str(), RawBytes(value.as_bytes())))
+                .collect()
+        }
+
+        let Kept { status, headers, body, trailers, variant, freshness } = &*self.0;
+        Stored {
+            status: status.as_u16(),
+            headers: fields(headers),
+            body: RawBytes(body),
+            trailers: trailers.as_ref().map(fields),
+            variant: variant.as_ref().map(|variant| {
+                (variant.names.iter().map(HeaderName::as_str).collect(), RawBytes(&variant.digest))
+            }),
+            freshness: *freshness,
+        }
+        .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for CachedResponse {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        fn fields(fields: Vec<(String, Bytes)>) -> Option<HeaderMap> {
+            let mut headers = HeaderMap::new();
+            for (name, value) in fields {
+                headers
+                    .try_append(
+                        HeaderName::try_from(name).ok()?,
+                        HeaderValue::from_maybe_shared(value).ok()?,
+                    )
+                    .ok()?;
+            }
+            Some(headers)
+        }
+
+        fn variant((names, digest): (Vec<String>, Bytes)) -> Option<Variant> {
+            let names = names.iter().map(|name| name.parse().ok()).collect::<Option<_>>()?;
+            Some(Variant { names, digest: digest[..].try_into().ok()? })
+        }
+
+        let stored = Stored::<String, Bytes>::deserialize(deserializer)?;
+        // Whatever is dropped here changes the value's shape, which makes the entry a miss.
+        let (trailers, variant) =
+            (stored.trailers.and_then(fields), stored.variant.and_then(variant));
+        let head = StatusCode::from_u16(stored.status).ok().zip(fields(stored.headers));
+        let (status, headers) = head.ok_or_else(|| de::Error::custom("not a response"))?;
+        Ok(Self(Arc::new(Kept {
+            status,
+            headers,
+            body: stored.body,
+            trailers,
+            variant,
+            freshness: stored.freshness,
+        })))
+    }
+}
+
+impl fmt::Debug for CachedResponse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CachedResponse").field("status", &self.status()).finish_non_exhaustive()
+    }
+}

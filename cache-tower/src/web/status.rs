@@ -1,0 +1,111 @@
+//! The responses that the layers make, and what they say in `Cache-Status` (RFC 9211) and `Age`.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use cache_core::adapter::{Hit, Source};
+use http::header::{AGE, CONTENT_TYPE, Entry, HeaderName, HeaderValue, RETRY_AFTER};
+use http::{Response, StatusCode};
+use http_body::Body;
+
+use super::{CacheBody, CachedResponse};
+use crate::cache::{Exchange, Served};
+
+pub(super) const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+pub(super) const LOCAL_HIT: HeaderValue =
+    HeaderValue::from_static("cache-tower; hit; detail=local_hit");
+
+/// Marks a response that a layer made in place of the origin's, so that no cache learns from it.
+#[derive(Clone, Copy)]
+pub(crate) struct Refused;
+
+/// The kept response, as a local hit.
+#[inline]
+pub(crate) fn replay<B: Body>(kept: &CachedResponse, age: Duration) -> Response<CacheBody<B>> {
+    let mut response =
+        Response::new(CacheBody::whole(kept.0.body.clone(), kept.0.trailers.clone()));
+    *response.status_mut() = kept.0.status;
+    *response.headers_mut() = kept.0.headers.clone();
+    if let Some(value) = response.headers_mut().get_mut(AGE) {
+        *value = age_value((kept.0.freshness.age + age).as_secs());
+    }
+    response
+}
+
+/// Most ages are slices of one static string, and so cost no allocation.
+#[inline]
+fn age_value(seconds: u64) -> HeaderValue {
+    static DIGITS: LazyLock<String> =
+        LazyLock::new(|| (0..10_000).map(|n| format!("{n:4}")).collect());
+    let digits =
+        usize::try_from(seconds).ok().and_then(|n| DIGITS.get(n.checked_mul(4)?..)?.get(..4));
+    digits.map_or_else(
+        || seconds.into(),
+        |digits| HeaderValue::from_static(digits.trim_ascii_start()),
+    )
+}
+
+/// The response for whatever became of a request. `from_cache` makes one of a kept response.
+pub(crate) fn answer<X, B: Body, E>(
+    served: Served<X>,
+    is_grpc: bool,
+    from_cache: impl FnOnce(&CachedResponse, Duration) -> Response<CacheBody<B>>,
+) -> Result<Response<CacheBody<B>>, E>
+where
+    X: Exchange<Value = CachedResponse, Output = Result<Response<CacheBody<B>>, E>>,
+{
+    let (mut response, status) = match served {
+        Served::Cached(hit) => {
+            let mut response = from_cache(&hit.value, hit.age);
+            if let Entry::Occupied(statuses) = response.headers_mut().entry(CACHE_STATUS)
+                && let Some(ours) = statuses.into_iter().last()
+            {
+                *ours = HeaderValue::from_static(status_of(&hit));
+            }
+            return Ok(response);
+        }
+        Served::Origin { output, stored: true, .. } => {
+            (output?, "cache-tower; fwd=miss; stored; detail=miss")
+        }
+        Served::Origin { output, passed: false, .. } => {
+            (output?, "cache-tower; fwd=miss; detail=miss")
+        }
+        Served::Origin { output, .. } => (output?, "cache-tower; fwd=bypass; detail=pass"),
+        Served::TimedOut(_) => (
+            refusal(StatusCode::SERVICE_UNAVAILABLE, is_grpc),
+            "cache-tower; fwd=miss; collapsed; detail=timeout",
+        ),
+    };
+    response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(status));
+    Ok(response)
+}
+
+fn status_of(hit: &Hit<CachedResponse>) -> &'static str {
+    match (hit.source, hit.stale) {
+        (Source::Load, _) => "cache-tower; fwd=miss; collapsed; detail=wait",
+        (Source::StandIn, _) => "cache-tower; fwd=stale; detail=stale_hit",
+        (_, true) => "cache-tower; hit; detail=stale_hit",
+        (Source::Shared, _) => "cache-tower; hit; detail=shared_hit",
+        (Source::Local, _) => "cache-tower; hit; detail=local_hit",
+    }
+}
+
+/// A 429 or a 503, or for gRPC `RESOURCE_EXHAUSTED` or `UNAVAILABLE`.
+pub(crate) fn refusal<B: Default>(status: StatusCode, is_grpc: bool) -> Response<B> {
+    let mut response = Response::new(B::default());
+    response.extensions_mut().insert(Refused);
+    if is_grpc {
+        let (code, message) = match status {
+            StatusCode::TOO_MANY_REQUESTS => ("8", "the concurrency limit is reached"),
+            _ => ("14", "try again shortly"),
+        };
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        headers.insert("grpc-status", HeaderValue::from_static(code));
+        headers.insert("grpc-message", HeaderValue::from_static(message));
+    } else {
+        *response.status_mut() = status;
+        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
+}

@@ -1,0 +1,5 @@
+//! The messages, client and server of `catalog.proto`.
+
+#![expect(missing_docs, reason = "generated code")]
+
+tonic::include_proto!("shop");
