@@ -14,6 +14,8 @@ use crate::Error;
 use crate::key::canonical::{EncodeError, Encoder, Sink};
 
 const FORMAT: u8 = 1;
+/// A value that is nested more deeply is a miss, rather than a risk to the stack.
+const MAX_DEPTH: usize = 128;
 
 /// What the engine needs from serde, without its bounds.
 pub(crate) struct Codec<V> {
@@ -54,7 +56,9 @@ pub(crate) fn decode<V: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<V>
         return None;
     }
     let (written, payload) = rest.split_first_chunk()?;
-    let value = rmp_serde::from_slice(payload).ok()?;
+    let mut reader = rmp_serde::Deserializer::from_read_ref(payload);
+    reader.set_max_depth(MAX_DEPTH);
+    let value = V::deserialize(&mut reader).ok()?;
     (shape(&value).ok()? == u64::from_le_bytes(*written)).then_some(value)
 }
 
@@ -185,6 +189,38 @@ mod tests {
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(decode::<New>(&damaged), None);
             assert_eq!(decode::<New>(&bytes[..bit / 8]), None);
+        }
+    }
+
+    #[test]
+    fn arbitrary_bytes_under_a_valid_checksum_never_panic_or_allocate_much() {
+        #[derive(Serialize, Deserialize)]
+        #[serde(untagged)]
+        enum Loose {
+            Known(New),
+            Other(serde_json::Value),
+        }
+
+        let mut rng = fastrand::Rng::with_seed(6);
+        // The markers of lists, maps, strings and extensions of up to 4 GiB.
+        let byte = |rng: &mut fastrand::Rng| {
+            [rng.u8(..), 0xdd, 0xdf, 0xdb, 0xc6, 0xc9, 0x91, 0x81, 0xff][rng.usize(..9)]
+        };
+        let mut payloads: Vec<Vec<u8>> =
+            (0..3000).map(|_| (0..rng.u8(..40)).map(|_| byte(&mut rng)).collect()).collect();
+        payloads.extend([vec![0x91; 1 << 20], [0xdd, 0xff, 0xff, 0xff, 0xff].repeat(5000)]);
+        for payload in payloads {
+            let rest = [&[0; 8][..], &payload].concat();
+            let bytes = [&[FORMAT][..], &crc32fast::hash(&rest).to_le_bytes(), &rest].concat();
+            let used = allocation_counter::measure(|| {
+                assert!(
+                    decode::<Loose>(&bytes).is_none()
+                        && decode::<(String, Vec<u64>)>(&bytes).is_none()
+                );
+                assert!(decode::<HashMap<String, Vec<String>>>(&bytes).is_none());
+            });
+            // Serde reserves at most 1 MiB for a length that it is told.
+            assert!(used.bytes_max <= (MAX_DEPTH as u64 + 2) << 20, "{}", used.bytes_max);
         }
     }
 

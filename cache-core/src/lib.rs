@@ -43,15 +43,19 @@ mod key;
 mod limit;
 mod local;
 mod node;
+mod observe;
 mod policy;
 mod preload;
+#[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod redis;
-mod stats;
+mod sync;
 
 #[cfg(feature = "macros")]
 pub use cache_macros::{cached, invalidates, limited};
 
-pub use self::backend::{Backend, Builder, Health};
+#[cfg(feature = "redis")]
+pub use self::backend::Builder;
+pub use self::backend::{Backend, Health};
 pub use self::cache::Cache;
 #[cfg(feature = "config")]
 pub use self::config::FileError;
@@ -63,6 +67,8 @@ pub use self::handle::{AnyKey, AsKey, Handle, Part, PreloadHandle};
 pub use self::invalidation::Invalidation;
 pub use self::key::{Lookup, Secret};
 pub use self::limit::{Holder, LimitError, Limiter, Permit, PermitId, Usage};
+pub use self::observe::Stats;
+#[cfg(feature = "metrics")]
+pub use self::observe::flush_metrics;
 pub use self::policy::{Amount, Empty, Policy, Strategy};
 pub use self::preload::{Member, PreloadedSet, Progress, Snapshot};
-pub use self::stats::Stats;

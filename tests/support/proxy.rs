@@ -48,6 +48,8 @@ pub enum Fate {
     CutBefore,
     /// It does, and the connection closes before the reply.
     CutAfter,
+    /// It reaches Redis under another name.
+    Rename(&'static str),
     /// It waits, as do those behind it.
     Delay(Duration),
     /// It passes, and a copy arrives this much later on another connection.
@@ -188,6 +190,7 @@ impl Shared {
                 match fate {
                     Fate::Pass => {}
                     Fate::Refuse => command = Command(vec![b"REFUSED".into()]),
+                    Fate::Rename(name) => command.0[0] = name.into(),
                     Fate::CutBefore => return Ok(()),
                     Fate::CutAfter => doomed.store(true, SeqCst),
                     Fate::Delay(delay) => tokio::time::sleep(delay).await,

@@ -12,13 +12,17 @@ use tempfile::TempDir;
 pub struct RedisServer {
     port: u16,
     options: Vec<String>,
+    /// What `{tls}` in the options stands for.
+    tls_port: u16,
     process: Option<Child>,
     directory: TempDir,
 }
 
-/// A port that was free a moment ago.
-pub(crate) fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+/// A port that was free a moment ago. It is below those that the system gives to clients, and so
+/// is the one 10,000 above it, which a Cluster node takes too.
+fn free_port() -> u16 {
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(12_000..22_000));
+    ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
 impl RedisServer {
@@ -27,14 +31,20 @@ impl RedisServer {
         Self::with_options(&[])
     }
 
-    /// Like [`start`](Self::start), with more command-line options.
+    /// Like [`start`](Self::start), with more lines for its config file. In them, `{tls}` is a second
+    /// free port. A line that starts with `sentinel` makes it one.
     pub fn with_options(options: &[&str]) -> Self {
         let options = options.iter().map(|option| option.to_string()).collect();
-        let mut server =
-            Self { port: 0, options, process: None, directory: TempDir::new().unwrap() };
+        let mut server = Self {
+            port: 0,
+            tls_port: 0,
+            options,
+            process: None,
+            directory: TempDir::new().unwrap(),
+        };
         // Another test may take the port between our look and the server's start.
         for _ in 0..10 {
-            server.port = free_port();
+            (server.port, server.tls_port) = (free_port(), free_port());
             if server.launch() {
                 return server;
             }
@@ -44,9 +54,15 @@ impl RedisServer {
 
     fn launch(&mut self) -> bool {
         let program = std::env::var("REDIS_SERVER").unwrap_or_else(|_| "redis-server".into());
+        let is_sentinel = self.options.iter().any(|line| line.starts_with("sentinel"));
+        let data = if is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0" };
+        let options = self.options.join("\n").replace("{tls}", &self.tls_port.to_string());
+        let config = self.directory.path().join("redis.conf");
+        std::fs::write(&config, format!("bind 127.0.0.1\nport {}\n{data}\n{options}\n", self.port))
+            .unwrap();
         let mut process = Command::new(&program)
-            .args(["--bind", "127.0.0.1", "--port", &self.port.to_string(), "--save", ""])
-            .args(&self.options)
+            .arg(config)
+            .args(is_sentinel.then_some("--sentinel"))
             .current_dir(&self.directory)
             .stdout(Stdio::piped())
             .spawn()
@@ -54,7 +70,7 @@ impl RedisServer {
                 panic!("cannot run {program} ({error}); scripts/test installs it")
             });
         let mut log = BufReader::new(process.stdout.take().unwrap()).lines().map_while(Result::ok);
-        let ready = log.any(|line| line.contains("Ready to accept connections"));
+        let ready = log.any(|line| line.contains("Ready to accept") || line.contains("+monitor"));
         std::thread::spawn(move || log.count());
         self.process = Some(process);
         if !ready {
@@ -92,6 +108,20 @@ impl RedisServer {
     /// Its URL.
     pub fn url(&self) -> String {
         format!("redis://{}", self.address())
+    }
+
+    /// The port that `{tls}` stands for.
+    pub fn tls_port(&self) -> u16 {
+        self.tls_port
+    }
+
+    /// Waits until a command's reply has this text.
+    pub fn await_reply(&self, words: &[&str], text: &str) {
+        let has_it = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            format!("{:?}", self.run::<redis::Value>(words)).contains(text)
+        };
+        assert!((0..1500).any(has_it), "{words:?} never said {text}");
     }
 
     /// Runs one command, on a connection of its own.

@@ -8,7 +8,7 @@ use super::Backend;
 use crate::clock::Clock;
 use crate::node::Node;
 use crate::policy::{SHORTEST, check_duration};
-use crate::redis::{Remote, Server};
+use crate::redis::{Remote, Server, Settings, Topology};
 use crate::{ConfigError, ConnectError};
 
 pub(super) const MAX_VALUE_SIZE: usize = 8 << 20;
@@ -29,6 +29,7 @@ pub(super) const MAX_VALUE_SIZE: usize = 8 << 20;
 pub struct Builder {
     redis_timeout: Duration,
     max_value_size: usize,
+    pub(super) redis: Settings,
     #[cfg(feature = "config")]
     pub(super) url: Option<String>,
 }
@@ -38,6 +39,7 @@ impl Builder {
         Self {
             redis_timeout: Duration::from_millis(250),
             max_value_size: MAX_VALUE_SIZE,
+            redis: Settings::default(),
             #[cfg(feature = "config")]
             url: None,
         }
@@ -56,6 +58,50 @@ impl Builder {
         self
     }
 
+    /// The URL is that of a node of a Redis Cluster, which tells of the others.
+    pub fn cluster(mut self) -> Self {
+        self.redis.topology = Topology::Cluster;
+        self
+    }
+
+    /// The URL's address is that of a Sentinel, which watches the master of this name. Its user,
+    /// password and database are for the master.
+    pub fn sentinel(mut self, master: impl Into<String>) -> Self {
+        self.redis.topology = Topology::Sentinel(master.into());
+        self
+    }
+
+    /// The credentials for the Sentinels themselves. With a plain `requirepass`, the user is `default`.
+    pub fn sentinel_auth(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.redis.sentinel_auth = Some((user.into(), password.into()));
+        self
+    }
+
+    /// The URLs of further Cluster nodes or Sentinels, for when the first is down. Only their
+    /// addresses count.
+    pub fn seeds(mut self, urls: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.redis.seeds = urls.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// With `rediss://`, trusts these certificates, in PEM, instead of the system's.
+    #[cfg(feature = "tls")]
+    pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.redis.ca = Some(pem.into());
+        self
+    }
+
+    /// With `rediss://`, shows this certificate to a server that asks for one. Both are in PEM.
+    #[cfg(feature = "tls")]
+    pub fn tls_identity(
+        mut self,
+        certificate: impl Into<Vec<u8>>,
+        key: impl Into<Vec<u8>>,
+    ) -> Self {
+        self.redis.identity = Some((certificate.into(), key.into()));
+        self
+    }
+
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         if !(1..=512 << 20).contains(&self.max_value_size) {
             return Err(ConfigError::invalid("max_value_size", "must be from 1 byte to 512 MiB"));
@@ -64,7 +110,7 @@ impl Builder {
     }
 
     pub(super) fn server(&self, url: &str) -> Result<Server, ConnectError> {
-        Server::new(url)
+        Server::new(url, &self.redis)
     }
 
     /// Like [`Backend::connect`], with these settings.
@@ -88,6 +134,7 @@ impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder")
             .field("redis_timeout", &self.redis_timeout)
+            .field("topology", &self.redis.topology)
             .finish_non_exhaustive()
     }
 }

@@ -1,5 +1,6 @@
 //! Where caches live: in this process, or on Redis as well.
 
+#[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod builder;
 mod current;
 #[cfg(feature = "config")]
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+#[cfg(any(feature = "config", feature = "redis"))]
 pub use self::builder::Builder;
 use self::current::Bound;
 pub use self::current::Site;
@@ -27,7 +29,7 @@ use crate::engine::{Engine, Value};
 use crate::limit::Ledgers;
 use crate::node::Node;
 use crate::redis::Remote;
-use crate::{Cache, ConfigError, ConnectError, Error, Invalidation, Policy, RedisError};
+use crate::{Cache, ConfigError, Error, Invalidation, Policy, RedisError};
 
 /// One node: its caches and limits, and its connection to the rest of the fleet.
 ///
@@ -84,11 +86,13 @@ impl Backend {
     /// # Errors
     ///
     /// On a bad URL or namespace, refused credentials, or missing rights.
-    pub async fn connect(url: &str, namespace: &str) -> Result<Self, ConnectError> {
+    #[cfg(feature = "redis")]
+    pub async fn connect(url: &str, namespace: &str) -> Result<Self, crate::ConnectError> {
         Self::builder().connect(url, namespace).await
     }
 
     /// For settings beyond the URL and the namespace.
+    #[cfg(feature = "redis")]
     pub fn builder() -> Builder {
         Builder::new()
     }
@@ -102,13 +106,18 @@ impl Backend {
             max_value_size,
             for_tests,
         };
-        Self(Arc::new(Inner {
+        let backend = Self(Arc::new(Inner {
             hub: Arc::new(hub),
             registry: Registry::default(),
             #[cfg(feature = "config")]
             file: Default::default(),
             sites: Default::default(),
-        }))
+        }));
+        #[cfg(feature = "metrics")]
+        if !for_tests {
+            crate::observe::watch(&backend);
+        }
+        backend
     }
 
     /// The cache of this name. Asking again with the same types and policy gives the same cache.
@@ -222,6 +231,20 @@ impl Backend {
 
     pub(crate) fn registry(&self) -> &Registry {
         &self.0.registry
+    }
+}
+
+#[cfg(any(feature = "config", feature = "metrics"))]
+pub(crate) struct WeakBackend(std::sync::Weak<Inner>);
+
+#[cfg(any(feature = "config", feature = "metrics"))]
+impl WeakBackend {
+    pub(crate) fn new(backend: &Backend) -> Self {
+        Self(Arc::downgrade(&backend.0))
+    }
+
+    pub(crate) fn upgrade(&self) -> Option<Backend> {
+        self.0.upgrade().map(Backend)
     }
 }
 

@@ -4,11 +4,14 @@ use std::any::{Any, TypeId};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock, Weak};
 
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::current::Bound;
-use crate::ConfigError;
+use crate::key::Key;
+use crate::observe::{Counters, SnapshotReport};
 use crate::policy::{Settings, Tuning};
+use crate::{ConfigError, Error, Inspection, Invalidation};
 
 /// What two requests for one name must agree on to be the same cache.
 #[derive(PartialEq)]
@@ -25,15 +28,32 @@ pub(crate) enum Owner {
     Function(String),
 }
 
-/// Any cache, whatever its types.
+/// Any cache or preloaded data, whatever its types.
 pub(crate) trait Managed: Send + Sync {
-    fn name(&self) -> &str;
+    fn name(&self) -> &Arc<str>;
 
     /// Whether the tuning agrees with the policy in the code.
     fn check(&self, tuning: &Tuning) -> Result<(), ConfigError>;
 
     /// Replaces any earlier tuning with one that has passed [`check`](Self::check).
     fn tune(&self, tuning: &Tuning);
+
+    fn counters(&self) -> &Counters;
+
+    /// The entries on this node, and their weight.
+    fn size(&self) -> (u64, u64);
+
+    /// The strategy, and the options in force.
+    fn describe(&self) -> (&'static str, BTreeMap<&'static str, String>);
+
+    fn snapshot(&self) -> Option<SnapshotReport>;
+
+    fn keys(&self, most: usize) -> Vec<Key>;
+
+    fn inspect_key(&self, key: Key) -> BoxFuture<'_, Result<Inspection, Error>>;
+
+    /// Without a key, of everything.
+    fn invalidation_of_key(&self, key: Option<Key>) -> Result<Invalidation, Error>;
 }
 
 #[derive(Default)]
@@ -81,11 +101,11 @@ impl Registry {
     /// Notes a new cache, and gives it the config file's changes.
     pub(crate) fn enlist<T: Managed + 'static>(&self, cache: Arc<T>) -> Arc<T> {
         let mut roster = self.roster.lock();
-        if let Some(tuning) = roster.tunings.get(cache.name()) {
+        if let Some(tuning) = roster.tunings.get(&**cache.name()) {
             match cache.check(tuning) {
                 Ok(()) => cache.tune(tuning),
                 Err(error) => {
-                    tracing::error!(cache = cache.name(), %error, "its [caches] entry does not fit the code, and is ignored")
+                    tracing::error!(cache = &**cache.name(), %error, "its [caches] entry does not fit the code, and is ignored")
                 }
             }
         }
@@ -94,6 +114,10 @@ impl Registry {
         }
         roster.caches.push(Arc::downgrade(&cache) as Weak<T>);
         cache
+    }
+
+    pub(crate) fn caches(&self) -> Vec<Arc<dyn Managed>> {
+        self.roster.lock().caches.iter().filter_map(Weak::upgrade).collect()
     }
 
     pub(crate) fn note_use(&self, name: &str) {

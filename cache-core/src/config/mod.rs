@@ -14,8 +14,21 @@ use crate::{ConfigError, Policy};
 
 const MAX_SIZE: u64 = 4 << 20;
 
-const KEYS: [&str; 6] =
-    ["redis", "namespace", "redis_timeout", "max_value_size", "caches", "routes"];
+const KEYS: &[&str] = &[
+    "redis",
+    "namespace",
+    "redis_timeout",
+    "max_value_size",
+    "cluster",
+    "sentinel",
+    "sentinel_user",
+    "sentinel_password",
+    "tls_ca",
+    "tls_cert",
+    "tls_key",
+    "caches",
+    "routes",
+];
 
 /// What is wrong with a config file, and where. It never quotes the file, which may hold a password.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
@@ -67,7 +80,7 @@ impl Document {
             )
         })?;
         let table = Table { document: &document, entries: root.get_ref(), span: 0..0 };
-        table.only(&KEYS, false)?;
+        table.only(KEYS, false)?;
         tunings(&table)?;
         read(&table)
     }

@@ -125,8 +125,8 @@ impl<V: Value> Engine<V> {
     }
 
     async fn claim(self: &Arc<Self>, call: &Call, may_wait: bool) -> Option<Claim<V>> {
-        let (step, waited) = self.read(call, may_wait).await?;
-        Some(self.value_or_ticket(self.counted(step, waited)).await)
+        let (step, reason) = self.read(call, may_wait).await?;
+        Some(self.value_or_ticket(self.counted(step, reason)).await)
     }
 
     /// An error stands unless every key has a stand-in.

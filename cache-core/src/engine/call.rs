@@ -20,13 +20,11 @@ pub struct Call {
 impl Call {
     /// A call for this key. If the key cannot be serialized, the call goes to the origin.
     pub fn new<Q: Serialize + ?Sized>(key: &Q) -> Self {
-        Self {
-            key: Key::encode(key),
-            tags: Vec::new(),
-            tagger: 0,
-            store: true,
-            may_time_out: false,
-        }
+        Self::of(Key::encode(key))
+    }
+
+    pub(super) fn of(key: Result<Key, Error>) -> Self {
+        Self { key, tags: Vec::new(), tagger: 0, store: true, may_time_out: false }
     }
 
     /// Adds tags, which must depend on the key alone.

@@ -8,10 +8,10 @@ use super::flight::Flight;
 use super::{Engine, Hit, LocalCopy, Source, Value};
 use crate::RedisError;
 use crate::clock::Instant;
+use crate::observe::Count;
 use crate::redis::{
     Address, Ending, History, Lease, Need, Query, Remote, Stamp, Status, Stored, Take,
 };
-use crate::stats::Count;
 
 pub(super) enum Answer<V> {
     Found(Hit<V>),
@@ -70,8 +70,7 @@ impl<V: Value> Engine<V> {
         let settings = flight.policy.settings();
         let need = Need {
             now: self.clock.now(),
-            // A copy is trusted from the reading of its tokens, so they must not be much older.
-            within: if reread { Duration::ZERO } else { settings.local_ttl / 10 },
+            within: if reread { Duration::ZERO } else { settings.token_age() },
             life: settings.longest_life() + settings.stale_if_error + settings.max_load,
         };
         if self.codec.is_some() {
@@ -130,8 +129,15 @@ impl<V: Value> Engine<V> {
         for _ in 0..5 {
             let stamp = self.stamp(remote, flight, reread).await?;
             let have = self.copies.peek(&flight.key, |copy| copy.id);
-            let query =
-                Query { stamp, stamp_is_new: reread, only_fresh, max_age, take, have, history };
+            let query = Query {
+                stamp: Some(stamp),
+                stamp_is_new: reread,
+                only_fresh,
+                max_age,
+                take,
+                have,
+                history,
+            };
             let reply = remote.read(self.address(remote, flight), query).await?;
             if matches!(reply.status, Status::Outdated) {
                 reread = true;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::clock::{AtomicInstant, Instant};
 use crate::node::TagSet;
+use crate::observe::Outcome;
 use crate::policy::{Lifetime, Settings};
 use crate::redis::Stored;
 
@@ -136,6 +137,16 @@ pub struct Hit<V> {
 }
 
 impl<V> Hit<V> {
+    /// What became of a call that got it.
+    pub fn outcome(&self) -> Outcome {
+        match self.source {
+            Source::Load => Outcome::Wait,
+            Source::Local if !self.stale => Outcome::LocalHit,
+            Source::Shared if !self.stale => Outcome::SharedHit,
+            _ => Outcome::StaleHit,
+        }
+    }
+
     pub(super) fn new(value: V, source: Source, times: Times, now: Instant) -> Self {
         Self {
             value,

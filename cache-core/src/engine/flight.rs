@@ -5,10 +5,8 @@
 //! load or a slow reply from Redis, can write after it.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::{Call, Engine, Hit, LocalCopy, Value};
@@ -16,8 +14,10 @@ use crate::Policy;
 use crate::clock::{AtomicInstant, Instant};
 use crate::key::{Key, Prehashed};
 use crate::node::{TagId, TagSet};
+use crate::observe::Count;
 use crate::redis::Address;
-use crate::stats::Count;
+use crate::sync::atomic::{AtomicUsize, Ordering::*};
+use crate::sync::{Mutex, MutexGuard, thread_local};
 
 const SHARDS: usize = 16;
 
@@ -35,12 +35,12 @@ pub(super) struct Flight<V> {
     leaders: AtomicUsize,
     /// The thread that is running its loader at this moment, or zero.
     running_on: AtomicUsize,
-    outcome: OnceLock<Outcome<V>>,
+    outcome: OnceLock<Landing<V>>,
     landed: Notify,
 }
 
 #[derive(Clone)]
-pub(super) enum Outcome<V> {
+pub(super) enum Landing<V> {
     Value(Hit<V>),
     Declined,
     /// With the number of loads in a row that its leader has seen fail.
@@ -49,12 +49,12 @@ pub(super) enum Outcome<V> {
 }
 
 fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
+    thread_local!(static MARK: u8 = 0);
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 impl<V: Value> Flight<V> {
-    pub(super) async fn outcome(&self) -> Outcome<V> {
+    pub(super) async fn outcome(&self) -> Landing<V> {
         loop {
             let landed = self.landed.notified();
             if let Some(outcome) = self.outcome.get() {
@@ -134,7 +134,8 @@ impl<V: Value> Engine<V> {
             && flight.tags.is_alive()
             && (call.tagger == 0 || call.tagger == flight.tagger)
             && now < flight.overdue_at()
-            && now < self.trusted_until(flight, flight.checked.get())
+            && now + flight.policy.settings().token_age()
+                < self.trusted_until(flight, flight.checked.get())
         {
             return Seat::Join(flight.clone());
         }
@@ -155,6 +156,9 @@ impl<V: Value> Engine<V> {
     /// A flight that is not the key's current one can read, and never write.
     pub(super) fn new_flight(&self, key: &Key, call: &Call, is_refresh: bool) -> Arc<Flight<V>> {
         let (tags, now) = (&self.hub.node.tags, self.clock.now());
+        if call.tagger != 0 && !self.tagged.load(Relaxed) {
+            self.tagged.store(true, Relaxed);
+        }
         let named = call.tags.iter().map(|tag| tags.get(&TagId::Named(tag.clone()))).collect();
         Arc::new(Flight {
             key: key.clone(),
@@ -202,17 +206,17 @@ pub(super) struct Lead<V: Value> {
     pub(super) engine: Arc<Engine<V>>,
     pub(super) flight: Arc<Flight<V>>,
     /// What the waiters hear if no other leader remains.
-    pub(super) on_drop: Outcome<V>,
+    pub(super) on_drop: Landing<V>,
 }
 
 impl<V: Value> Lead<V> {
     pub(super) fn new(engine: &Arc<Engine<V>>, flight: Arc<Flight<V>>) -> Self {
         flight.leaders.fetch_add(1, Relaxed);
-        Self { engine: engine.clone(), flight, on_drop: Outcome::Abandoned }
+        Self { engine: engine.clone(), flight, on_drop: Landing::Abandoned }
     }
 
     /// Ends the flight. The outcome is made only if someone waits for it.
-    pub(super) fn land(&self, outcome: impl FnOnce() -> Outcome<V>) {
+    pub(super) fn land(&self, outcome: impl FnOnce() -> Landing<V>) {
         self.engine.flights.retire(&self.flight);
         if Arc::strong_count(&self.flight) > 1 && self.flight.outcome.set(outcome()).is_ok() {
             self.flight.landed.notify_waiters();
@@ -223,7 +227,7 @@ impl<V: Value> Lead<V> {
 impl<V: Value> Drop for Lead<V> {
     fn drop(&mut self) {
         if self.flight.leaders.fetch_sub(1, AcqRel) == 1 && self.flight.outcome.get().is_none() {
-            let outcome = std::mem::replace(&mut self.on_drop, Outcome::Abandoned);
+            let outcome = std::mem::replace(&mut self.on_drop, Landing::Abandoned);
             self.land(|| outcome);
         }
     }

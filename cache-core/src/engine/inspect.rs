@@ -1,10 +1,14 @@
 //! What the cache knows of one key, for a person who is debugging it.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::copy::Times;
 use super::{Call, Engine, Value};
 use crate::Error;
+use crate::key::Key;
+use crate::node::{Tag, TagId};
 use crate::redis::{History, Query, Status, Take};
 
 /// The state of one key. It never holds the value.
@@ -23,6 +27,9 @@ pub struct Inspection {
     pub loading: Option<Loader>,
     /// Whether this node sends the key's calls straight to the origin, after a declined result.
     pub passing: bool,
+    /// Whether the entry in Redis may have been invalidated by a tag. Only the admin router, which
+    /// does not know a key's tags, can be in doubt.
+    pub unverified: bool,
 }
 
 /// Where a value is kept.
@@ -48,6 +55,20 @@ pub enum Loader {
 impl<V: Value> Engine<V> {
     /// Looks at the call's key in both tiers, without loading it or counting a read.
     pub async fn inspect(&self, call: Call) -> Result<Inspection, Error> {
+        self.look(call, true).await
+    }
+
+    /// For an operator, who knows the key alone. A local copy knows its tags.
+    pub(super) async fn inspect_untyped(&self, key: Key) -> Result<Inspection, Error> {
+        let named =
+            |tag: &Arc<Tag>| if let TagId::Named(key) = &tag.id { Some(key.clone()) } else { None };
+        let tags =
+            self.copies.peek(&key, |copy| Some(copy.tags.named.iter().filter_map(named).collect()));
+        let knows_tags = tags.is_some() || !self.tagged.load(Relaxed);
+        self.look(Call { tags: tags.unwrap_or_default(), ..Call::of(Ok(key)) }, knows_tags).await
+    }
+
+    async fn look(&self, call: Call, knows_tags: bool) -> Result<Inspection, Error> {
         let key = &call.key.clone()?;
         let now = self.clock.now();
         let mut found = self.copies.peek(key, |copy| {
@@ -60,7 +81,7 @@ impl<V: Value> Engine<V> {
         if let Some(remote) = self.remote_for(&flight).filter(|_| self.codec.is_some()) {
             let address = self.address(remote, &flight);
             let query = Query {
-                stamp: self.stamp(remote, &flight, true).await?,
+                stamp: Some(self.stamp(remote, &flight, true).await?).filter(|_| knows_tags),
                 stamp_is_new: true,
                 only_fresh: true,
                 // No entry is acceptable, so the reply also says whether the lease is taken.
@@ -86,6 +107,7 @@ impl<V: Value> Engine<V> {
             ttl: found.map(|(_, times)| times.usable_until - now),
             loading,
             passing: self.is_marked(key),
+            unverified: !knows_tags && found.is_some(),
         })
     }
 }

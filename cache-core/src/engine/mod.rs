@@ -2,7 +2,7 @@
 //!
 //! A hit ends in [`Engine::hit`]. Anything else goes through [`Engine::begin`] (`read`), which
 //! boards a flight (`flight`), asks Redis if there is one (`consult`), and either has a value or
-//! gives the caller a [`Ticket`] to load one (`ticket`).
+//! gives the caller a [`Ticket`] to load one (`ticket`, `load`).
 
 mod batch;
 mod call;
@@ -10,6 +10,10 @@ mod consult;
 mod copy;
 mod flight;
 mod inspect;
+#[cfg(test)]
+mod interleavings;
+mod load;
+mod managed;
 mod read;
 mod refresh;
 mod run;
@@ -33,14 +37,13 @@ pub use self::read::Step;
 pub use self::refresh::Refresh;
 pub use self::run::{OnTimeout, Returns};
 pub use self::ticket::Ticket;
-use crate::backend::{Hub, Managed};
+use crate::backend::Hub;
 use crate::clock::{AtomicInstant, Clock};
 use crate::codec::Codec;
 use crate::key::{Key, KeyRef};
 use crate::local::Local;
 use crate::node::{Listener, News, Pinned, Recent, TagId, Topic};
-use crate::policy::Tuning;
-use crate::stats::{Count, Counters};
+use crate::observe::{Count, Counters, Outcome};
 use crate::{ConfigError, Error, Policy, Stats};
 
 /// How long calls go straight to the origin after a declined result.
@@ -79,6 +82,8 @@ pub struct Engine<V> {
     recent: Recent,
     refreshes: Arc<Semaphore>,
     warned: AtomicBool,
+    /// Whether any call has had tags.
+    tagged: AtomicBool,
 }
 
 impl<V: Value> Engine<V> {
@@ -107,6 +112,7 @@ impl<V: Value> Engine<V> {
             recent: Recent::default(),
             refreshes: Arc::new(Semaphore::new(refresh::MAX_REFRESHES)),
             warned: AtomicBool::new(false),
+            tagged: AtomicBool::new(false),
         });
         hub.node.listen(Topic::Cache(name), Arc::downgrade(&engine) as Weak<Self>);
         engine
@@ -130,7 +136,7 @@ impl<V: Value> Engine<V> {
                 if fresh { read(&copy.value, now - copy.times.born) } else { None }
             })
         });
-        found.ok().flatten().inspect(|_| self.stats.bump(Count::LocalHit))
+        found.ok().flatten().inspect(|_| self.stats.record(&self.name, Outcome::LocalHit, "fresh"))
     }
 
     /// The cache's name.
@@ -170,28 +176,6 @@ impl<V: Value> Engine<V> {
         self.stats.bump(Count::Unencodable);
         if !self.warned.swap(true, Relaxed) {
             tracing::warn!(cache = &*self.name, %error, "a call was not cached; further ones are only counted");
-        }
-    }
-}
-
-impl<V: Value> Managed for Engine<V> {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn check(&self, tuning: &Tuning) -> Result<(), ConfigError> {
-        tuning.apply(self.coded.clone()).map(drop)
-    }
-
-    fn tune(&self, tuning: &Tuning) {
-        let Ok(policy) = tuning.apply(self.coded.clone()) else { return };
-        if policy.settings() != self.policy.load().settings() {
-            self.hub.node.remember_tags_for(policy.settings().hold_off);
-            self.copies.resize(policy.local_bound());
-            self.policy.store(Arc::new(policy));
-            // What was kept under the old numbers goes back to Redis, or to the origin.
-            self.hub.node.tags.kill(&TagId::Cache(self.name.clone()));
-            self.hear(News::Cleared);
         }
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::consult::Answer;
-use super::flight::{Flight, Lead, Outcome, Seat};
+use super::flight::{Flight, Landing, Lead, Seat};
 use super::{Call, Engine, Hit, Refresh, Source, Ticket, Value};
 use crate::clock::Instant;
 use crate::key::Key;
+use crate::observe::Outcome;
 use crate::policy::Settings;
 use crate::redis::{Ending, History, Take};
-use crate::stats::Count;
 
 /// How often a waiter asks Redis again, in case a notice was lost.
 const POLL: Duration = Duration::from_millis(200);
@@ -38,7 +38,7 @@ struct Reader<'a, V: Value> {
     settings: &'a Settings,
     began: Instant,
     may_wait: bool,
-    waited: bool,
+    reason: &'static str,
     failures: u8,
 }
 
@@ -64,32 +64,35 @@ impl<V: Value> Engine<V> {
         call: &Call,
         mut suits: impl FnMut(&Hit<V>) -> bool,
     ) -> Result<Step<V>, Hit<V>> {
-        let (step, waited) = self.read(call, true).await.unwrap_or((Step::TimedOut, true));
+        let (step, reason) = self.read(call, true).await.unwrap_or((Step::TimedOut, ""));
         let unsuited = matches!(&step, Step::Hit(hit) | Step::Stale(hit, _) if !suits(hit));
         match step {
             Step::Hit(hit) | Step::Stale(hit, _) if unsuited => Err(hit),
-            step => Ok(self.counted(step, waited)),
+            step => Ok(self.counted(step, reason)),
         }
     }
 
     /// The turn to call the origin without the cache, for a call that must not use it.
     pub fn pass(self: &Arc<Self>) -> Step<V> {
-        self.counted(Step::Load(Ticket::uncached(self)), false)
+        self.counted(Step::Load(Ticket::uncached(self)), "uncacheable_request")
     }
 
-    /// Also says whether the call waited. Gives `None` only where it would have to, and may not.
+    /// Also says why the call would have to load. Gives `None` only where it would have to, and may not.
     pub(super) async fn read(
         self: &Arc<Self>,
         call: &Call,
         may_wait: bool,
-    ) -> Option<(Step<V>, bool)> {
+    ) -> Option<(Step<V>, &'static str)> {
         let policy = self.policy.load_full();
         let settings = policy.settings();
         let (Ok(key), true) = (&call.key, settings.enabled) else {
             if let Err(error) = &call.key {
                 self.note_unencodable(error);
             }
-            return Some((Step::Load(Ticket::uncached(self)), false));
+            return Some((
+                Step::Load(Ticket::uncached(self)),
+                if call.key.is_err() { "unencodable_key" } else { "disabled" },
+            ));
         };
         let began = self.clock.now();
         let mut reader = Reader {
@@ -99,37 +102,34 @@ impl<V: Value> Engine<V> {
             settings,
             began,
             may_wait,
-            waited: false,
+            reason: "absent",
             failures: 0,
         };
         loop {
             match reader.turn().await {
-                Turn::Done(step) => return Some((step, reader.waited)),
+                Turn::Done(step) => return Some((step, reader.reason)),
                 Turn::Again => {}
                 Turn::WouldWait => return None,
             }
         }
     }
 
-    pub(super) fn counted(&self, step: Step<V>, waited: bool) -> Step<V> {
-        let kind = match &step {
-            Step::Hit(hit) | Step::Stale(hit, _) => {
-                self.stats.add(Count::StaleHit, hit.stale.into());
-                match hit.source {
-                    Source::Local => Count::LocalHit,
-                    Source::Shared => Count::SharedHit,
-                    Source::Load | Source::StandIn => Count::Miss,
+    /// Records the call's outcome. `reason` is why it would have to load.
+    pub(super) fn counted(&self, step: Step<V>, reason: &'static str) -> Step<V> {
+        let (outcome, reason) = match &step {
+            Step::Hit(hit) | Step::Stale(hit, _) => match hit.outcome() {
+                Outcome::Wait => (Outcome::Wait, "another_load"),
+                Outcome::StaleHit if hit.source == Source::StandIn => {
+                    (Outcome::StaleHit, "load_failed")
                 }
-            }
-            Step::Load(ticket) if ticket.is_pass() && !waited => Count::Pass,
-            Step::Load(_) => Count::Miss,
-            Step::TimedOut => {
-                self.stats.bump(Count::Timeout);
-                Count::Miss
-            }
+                Outcome::StaleHit => (Outcome::StaleHit, "refreshing"),
+                fresh => (fresh, "fresh"),
+            },
+            Step::Load(ticket) if ticket.is_pass() => (Outcome::Pass, reason),
+            Step::Load(_) => (Outcome::Miss, reason),
+            Step::TimedOut => (Outcome::Timeout, "another_load"),
         };
-        self.stats.bump(kind);
-        self.stats.add(Count::Wait, (waited && matches!(kind, Count::Miss)).into());
+        self.stats.record(&self.name, outcome, reason);
         step
     }
 
@@ -153,7 +153,7 @@ impl<V: Value> Reader<'_, V> {
             return self.serve(hit);
         }
         if self.engine.is_marked(self.key) {
-            return self.load_alone();
+            return self.load_alone("declined");
         }
         match self.engine.board(self.key, self.call, false) {
             Seat::Lead(lead) => match self.usable_copy() {
@@ -162,25 +162,26 @@ impl<V: Value> Reader<'_, V> {
                 None if self.call.store => self.lead(lead, Take::Lease).await,
                 None => match self.engine.peek(&lead.flight).await {
                     Some(hit) => self.share(lead, hit),
-                    None => self.load_alone(),
+                    None => self.load_alone("declined"),
                 },
             },
             Seat::Join(flight) => Box::pin(self.join(flight)).await,
         }
     }
 
-    fn usable_copy(&self) -> Option<Hit<V>> {
+    fn usable_copy(&mut self) -> Option<Hit<V>> {
         let now = self.engine.clock.now();
         self.engine.copies.read(self.key.borrowed(), |copy| {
             let usable = copy.serves(self.call.tagger)
                 && now < copy.times.usable_until.min(copy.trusted_until);
+            self.reason = if copy.tags.is_alive() { "expired" } else { "invalidated" };
             usable.then(|| copy.hit(Source::Local, now))
         })
     }
 
     /// Ends the flight with a value from a tier.
     fn share(&self, lead: Lead<V>, hit: Hit<V>) -> Turn<V> {
-        lead.land(|| Outcome::Value(hit.clone()));
+        lead.land(|| Landing::Value(hit.clone()));
         drop(lead);
         self.serve(hit)
     }
@@ -196,7 +197,8 @@ impl<V: Value> Reader<'_, V> {
         })
     }
 
-    fn load_alone(&self) -> Turn<V> {
+    fn load_alone(&mut self, reason: &'static str) -> Turn<V> {
+        self.reason = if self.call.store { reason } else { "read_only" };
         Turn::Done(Step::Load(if self.call.store {
             Ticket::pass(self.engine, self.key)
         } else {
@@ -205,11 +207,11 @@ impl<V: Value> Reader<'_, V> {
     }
 
     /// Stops waiting for others after too many failures.
-    fn scatter(&self, flight: &Flight<V>) -> Turn<V> {
+    fn scatter(&mut self, flight: &Flight<V>) -> Turn<V> {
         match self.engine.stand_in(flight, self.began) {
             Some(hit) => Turn::Done(Step::Hit(hit)),
             None if self.settings.is_lock() => Turn::Again,
-            None => self.load_alone(),
+            None => self.load_alone("loads_failing"),
         }
     }
 
@@ -237,12 +239,13 @@ impl<V: Value> Reader<'_, V> {
             return self.serve(hit);
         }
         if !self.call.store || flight.is_reentered() {
+            self.reason = if self.call.store { "recursive" } else { "read_only" };
             return Turn::Done(Step::Load(Ticket::uncached(self.engine)));
         }
         if !self.may_wait {
             return Turn::WouldWait;
         }
-        self.waited = true;
+        self.reason = "after_waiting";
         let clock = &self.engine.clock;
         loop {
             let lock = self.settings.is_lock();
@@ -250,9 +253,9 @@ impl<V: Value> Reader<'_, V> {
                 .before(self.patience(&flight).min(flight.overdue_at()), flight.outcome())
                 .await
             {
-                Some(Outcome::Value(hit)) => return self.serve(hit),
-                Some(Outcome::Declined) if !lock => return self.load_alone(),
-                Some(Outcome::Failed(failures)) => {
+                Some(Landing::Value(hit)) => return self.serve(hit),
+                Some(Landing::Declined) if !lock => return self.load_alone("declined"),
+                Some(Landing::Failed(failures)) => {
                     self.failures = failures.max(self.failures.saturating_add(1));
                     return if self.failures < MAX_FAILURES {
                         Turn::Again
@@ -260,7 +263,7 @@ impl<V: Value> Reader<'_, V> {
                         self.scatter(&flight)
                     };
                 }
-                Some(Outcome::Declined | Outcome::Abandoned) => return Turn::Again,
+                Some(Landing::Declined | Landing::Abandoned) => return Turn::Again,
                 None if clock.now() >= self.patience(&flight) => {
                     if let Some(turn) = self.give_up(&flight) {
                         return turn;
@@ -303,15 +306,18 @@ impl<V: Value> Reader<'_, V> {
                 }
                 _ if declined => {
                     engine.mark(self.key);
-                    lead.land(|| Outcome::Declined);
-                    return self.load_alone();
+                    lead.land(|| Landing::Declined);
+                    return self.load_alone("declined");
                 }
                 _ if scattered => {
-                    lead.on_drop = Outcome::Failed(self.failures);
+                    lead.on_drop = Landing::Failed(self.failures);
                     drop((answer, lead));
                     return self.scatter(&flight);
                 }
                 Answer::Free(grant) => {
+                    if engine.hub.remote.is_some() && grant.stamp.is_none() {
+                        self.reason = "without_redis";
+                    }
                     return Turn::Done(Step::Load(Ticket::lead(
                         lead,
                         grant,
@@ -324,7 +330,7 @@ impl<V: Value> Reader<'_, V> {
             if !self.may_wait {
                 return Turn::WouldWait;
             }
-            self.waited = true;
+            self.reason = "after_waiting";
             let now = engine.clock.now();
             if now >= self.patience(&flight) {
                 if let Some(turn) = self.give_up(&flight) {

@@ -6,7 +6,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tracing::Instrument;
 
 use super::consult::Answer;
-use super::flight::{Lead, Outcome, Seat};
+use super::flight::{Landing, Lead, Seat};
 use super::{Call, Engine, Hit, Ticket, Value};
 use crate::backend::carry_scope;
 use crate::key::Key;
@@ -52,7 +52,7 @@ impl<V: Value> Refresh<V> {
         {
             Answer::Free(grant) => Ok(Ticket::lead(lead, grant, began, 0)),
             Answer::Found(hit) => {
-                lead.land(|| Outcome::Value(hit.clone()));
+                lead.land(|| Landing::Value(hit.clone()));
                 Err(Some(hit))
             }
             Answer::Busy { .. } => Err(None),

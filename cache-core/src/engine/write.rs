@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::consult::Grant;
-use super::ticket::Load;
+use super::load::Load;
 use super::{Call, Engine, Value};
 use crate::node::{TagId, Target};
 use crate::redis::Lease;

@@ -75,7 +75,9 @@ impl Origin {
         Bytes(codec): Bytes<V>,
     ) -> Arc<Preload<V>> {
         match self.owner() {
-            Ok(owner) => backend.preload(&self.name(), owner, policy.settings().clone(), codec),
+            Ok(owner) => {
+                backend.preload(&self.name(), owner, policy.settings().clone(), codec, |_| 1)
+            }
             Err(fault) => backend.faulty_preload(&self.name(), fault, codec),
         }
     }

@@ -70,7 +70,7 @@ pub(crate) struct Encoder<S>(pub(crate) S);
 
 impl<S: Sink> Encoder<S> {
     #[inline(always)]
-    fn header(&mut self, kind: u8, small: u64) {
+    pub(super) fn header(&mut self, kind: u8, small: u64) {
         self.0.push(small << 8 | u64::from(kind));
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod canonical;
 mod lookup;
+mod parse;
 mod secret;
 #[cfg(test)]
 mod tests;

@@ -59,6 +59,7 @@ fn different_values_have_different_words_and_texts() {
     let trees: BTreeSet<Tree> = (0..30_000).map(|_| Tree::random(&mut rng, 3)).collect();
     let keys: HashSet<Key> = trees.iter().map(key).collect();
     let texts: HashSet<String> = keys.iter().map(Key::to_string).collect();
+    assert!(keys.iter().all(|key| key.full_text().parse::<Key>().unwrap() == *key));
     assert!(trees.len() > 10_000);
     assert_eq!((keys.len(), texts.len()), (trees.len(), trees.len()));
     assert!(texts.iter().all(|text| text.len() <= 160 && !text.contains(['{', '}', ' '])));
@@ -110,6 +111,7 @@ fn look_alikes_stay_apart() {
         key("a".repeat(5001)),
     ];
     let texts: HashSet<String> = keys.iter().map(Key::to_string).collect();
+    assert!(keys.iter().all(|key| key.full_text().parse::<Key>().unwrap() == *key));
     assert_eq!(texts.len(), keys.len());
     assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
 }
@@ -129,4 +131,19 @@ fn the_stored_forms_are_pinned() {
         "xaf1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262"
     );
     assert_eq!(key("a".repeat(200)).to_string().len(), 65);
+}
+
+#[test]
+fn an_operator_may_add_spaces_and_any_text_is_a_key_or_an_error() {
+    assert_eq!(" ( \"a b\" , UserId = 7 ) ".parse::<Key>().unwrap(), key(("a b", UserId(7))));
+    for bad in ["", "acme", "(1", "1)", "1 2", "'a", "x1", "xé", &"(".repeat(100_000)] {
+        assert!(bad.parse::<Key>().is_err(), "{bad}");
+    }
+    let mut rng = fastrand::Rng::with_seed(5);
+    let pieces = ["(", ")", "map", ",", "'", "=", "+", "x", "~", "1", "é", "%", " ", "_"];
+    let texts = (0..50_000)
+        .map(|_| (0..rng.u8(..8)).map(|_| rng.choice(pieces).unwrap()).collect::<String>());
+    assert!(
+        texts.filter_map(|text| text.parse::<Key>().ok()).map(|key| key.to_string()).count() > 100
+    );
 }

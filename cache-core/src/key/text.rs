@@ -22,6 +22,13 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
 const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
 
 impl Key {
+    /// The text, however long it is.
+    pub(crate) fn full_text(&self) -> String {
+        let mut text = String::new();
+        let _ = write_words(&self.words, &mut text);
+        text
+    }
+
     /// Appends a text that no other key has.
     pub(crate) fn write_text(&self, out: &mut String) {
         let start = out.len();

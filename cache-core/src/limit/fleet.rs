@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::claim::{Claim, Status};
+use super::claim::{Claim, Status, Terms};
 use super::script::{self, Op, Reply};
 use super::{LimitError, PermitId};
 use crate::RedisError;
@@ -135,6 +135,12 @@ impl FleetLedger {
             desk.bell.notify_one();
         });
         let _ = tokio::time::timeout(2 * self.remote.link.timeout, done).await;
+    }
+
+    pub(super) fn visit(&self, visit: &mut impl FnMut(&str, Terms)) {
+        for claim in self.desks.lock().values().filter_map(|desk| desk.claims.values().next()) {
+            visit(&claim.limit, claim.terms);
+        }
     }
 
     pub(super) fn release_all(&self) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::claim::Claim;
+use super::claim::{Claim, Terms};
 use super::{Holder, LimitError, PermitId, Usage};
 use crate::clock::{Clock, Instant};
 
@@ -104,6 +104,16 @@ impl LocalLedger {
         self.with(key, |limit, _| {
             limit.take_back(id).inspect(|claim| claim.end(LimitError::Full)).is_some()
         })
+    }
+
+    pub(super) fn visit(&self, visit: &mut impl FnMut(&str, Terms)) {
+        let limits = self.limits.lock();
+        for claim in limits
+            .values()
+            .filter_map(|limit| limit.holders.values().chain(limit.queue.values()).next())
+        {
+            visit(&claim.limit, claim.terms);
+        }
     }
 
     pub(super) fn set_max(&self, key: &Arc<str>, max: Option<u32>) {

@@ -5,9 +5,11 @@ mod fleet;
 mod local;
 mod permit;
 mod script;
+mod tally;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -17,6 +19,7 @@ use self::fleet::FleetLedger;
 use self::local::LocalLedger;
 pub use self::permit::{Holder, Permit, PermitId, Usage};
 use self::script::{Op, Reply};
+use self::tally::{Counted, Tallies, Tally};
 use crate::backend::Hub;
 use crate::key::Key;
 use crate::node::Node;
@@ -52,11 +55,16 @@ pub enum LimitError {
 pub(crate) struct Ledgers {
     local: LocalLedger,
     fleet: Option<Arc<FleetLedger>>,
+    pub(crate) tallies: Tallies,
 }
 
 impl Ledgers {
     pub(crate) fn new(node: &Node, remote: Option<&Arc<Remote>>) -> Self {
-        Self { local: LocalLedger::new(node.clock.clone()), fleet: remote.map(FleetLedger::new) }
+        Self {
+            local: LocalLedger::new(node.clock.clone()),
+            fleet: remote.map(FleetLedger::new),
+            tallies: Tallies::default(),
+        }
     }
 
     pub(crate) fn release_all(&self) {
@@ -67,20 +75,14 @@ impl Ledgers {
 impl Backend {
     /// The limit of this name, which lets `max` callers in the fleet work at a time.
     pub fn limiter(&self, name: &str, max: u32) -> Limiter {
-        self.registry().note_use(name);
-        let names = self.hub().remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
-        Limiter {
-            hub: self.hub().clone(),
-            key: Ok(names.key("limit", name, None).into()),
-            terms: Terms {
-                max,
-                max_queue: 1000,
-                lease: Duration::from_secs(5),
-                max_hold: Duration::from_secs(600),
-            },
-            fallback: None,
-            label: Arc::default(),
-        }
+        let (hub, lease, max_hold) = (self.hub(), Duration::from_secs(5), Duration::from_secs(600));
+        let terms = Terms { max, max_queue: 1000, lease, max_hold };
+        let tally = hub.ledgers.tallies.find(name).unwrap_or_else(|| {
+            self.registry().note_use(name);
+            let names = hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
+            hub.ledgers.tallies.add(name, names.key("limit", name, None), terms)
+        });
+        Limiter::new(hub, tally, terms)
     }
 }
 
@@ -100,6 +102,7 @@ impl Backend {
 #[must_use]
 pub struct Limiter {
     hub: Arc<Hub>,
+    tally: Arc<Tally>,
     key: Result<Arc<str>, Error>,
     terms: Terms,
     fallback: Option<u32>,
@@ -107,6 +110,17 @@ pub struct Limiter {
 }
 
 impl Limiter {
+    fn new(hub: &Arc<Hub>, tally: Arc<Tally>, terms: Terms) -> Self {
+        Self {
+            hub: hub.clone(),
+            key: Ok(tally.key.clone()),
+            tally,
+            terms,
+            fallback: None,
+            label: Arc::default(),
+        }
+    }
+
     /// A separate limit of the same size for this key, such as a tenant.
     pub fn for_key(&self, key: impl Serialize) -> Self {
         let key = self
@@ -160,6 +174,7 @@ impl Limiter {
     /// [`LimitError::Timeout`], [`LimitError::QueueFull`], or [`LimitError::Unavailable`].
     pub async fn acquire(&self, timeout: Duration) -> Result<Permit, LimitError> {
         let (key, clock) = (self.checked_key()?, &self.hub.node.clock);
+        *self.tally.terms.lock() = self.terms;
         let (deadline, mut terms, mut fleet) =
             (clock.now() + timeout, self.terms, self.hub.ledgers.fleet.as_ref());
         loop {
@@ -171,7 +186,8 @@ impl Limiter {
                 !timeout.is_zero(),
             );
             // From here on, a drop gives back whatever the claim has got.
-            let permit = Permit { hub: self.hub.clone(), claim, in_fleet: fleet.is_some() };
+            let mut permit =
+                Permit { hub: self.hub.clone(), claim, in_fleet: fleet.is_some(), counted: None };
             match fleet {
                 Some(fleet) => fleet.ask(&permit.claim),
                 None => self.hub.ledgers.local.ask(&permit.claim),
@@ -185,6 +201,9 @@ impl Limiter {
                     Status::Queued if clock.now() >= deadline => break Some(LimitError::Timeout),
 
                     Status::Queued => {
+                        permit.counted.get_or_insert_with(|| {
+                            Counted::new(&self.tally, |tally| &tally.queued)
+                        });
                         let local = fleet
                             .is_none()
                             .then(|| self.hub.ledgers.local.next_expiry(&permit.claim));
@@ -195,11 +214,18 @@ impl Limiter {
                 }
             };
             match (refusal, self.fallback) {
-                (None, _) => return Ok(permit),
+                (None, _) => {
+                    permit.counted = Some(Counted::new(&self.tally, |tally| &tally.held));
+                    return Ok(permit);
+                }
                 (Some(LimitError::Unavailable(_)), Some(per_node)) => {
                     (fleet, terms.max) = (None, per_node)
                 }
-                (Some(error), _) => return Err(error),
+                (Some(error), _) => {
+                    self.tally.refused.fetch_add(1, Relaxed);
+                    tracing::debug!(limit = &*self.tally.name, reason = %error, "no permit");
+                    return Err(error);
+                }
             }
         }
     }

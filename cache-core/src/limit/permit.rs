@@ -15,6 +15,7 @@ pub struct Permit {
     pub(super) hub: Arc<Hub>,
     pub(super) claim: Arc<Claim>,
     pub(super) in_fleet: bool,
+    pub(super) counted: Option<super::Counted>,
 }
 
 impl Permit {

@@ -3,13 +3,13 @@
 mod fifo;
 
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use papaya::{Equivalent, Guard};
-use parking_lot::Mutex;
 
 use self::fifo::{Fifo, Queue, Seat};
 use crate::key::{Key, KeyRef, Prehashed};
+use crate::sync::Mutex;
+use crate::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 
 /// How many reads an entry can save up against eviction.
 const MAX_READS: u8 = 3;
@@ -183,6 +183,10 @@ impl<T> Local<T> {
         self.capacity.store(capacity, Relaxed);
     }
 
+    pub(crate) fn keys(&self, most: usize) -> Vec<Key> {
+        self.map.pin().keys().take(most).map(|resident| resident.key.clone()).collect()
+    }
+
     /// The number of items, and their weight.
     pub(crate) fn size(&self) -> (u64, u64) {
         let fifo = self.fifo.lock();
@@ -223,6 +227,7 @@ mod tests {
     use std::collections::HashMap;
 
     use super::*;
+    use crate::sync::explore;
 
     fn key(n: u64) -> Key {
         Key::encode(&n).unwrap()
@@ -234,46 +239,53 @@ mod tests {
 
     #[test]
     fn it_holds_the_last_write_and_never_more_than_its_capacity() {
-        let mut rng = fastrand::Rng::with_seed(3);
-        let (local, mut written) = (Local::new(500), HashMap::new());
-        for step in 0..50_000 {
-            let n = rng.u64(..300);
-            match rng.u8(..4) {
-                0 => {
-                    local.remove(&key(n));
-                    written.remove(&n);
+        explore(1, || {
+            let mut rng = fastrand::Rng::with_seed(3);
+            let (local, mut written) = (Local::new(500), HashMap::new());
+            for step in 0..50_000 {
+                let n = rng.u64(..300);
+                match rng.u8(..4) {
+                    0 => {
+                        local.remove(&key(n));
+                        written.remove(&n);
+                    }
+                    1 => assert!(get(&local, n).is_none_or(|item| Some(&item) == written.get(&n))),
+                    _ => {
+                        let weight =
+                            if rng.u8(..) == 0 { rng.u64(400..600) } else { rng.u64(1..10) };
+                        local.insert(&key(n), step, weight, |_| false);
+                        written.insert(n, step);
+                    }
                 }
-                1 => assert!(get(&local, n).is_none_or(|item| Some(&item) == written.get(&n))),
-                _ => {
-                    let weight = if rng.u8(..) == 0 { rng.u64(400..600) } else { rng.u64(1..10) };
-                    local.insert(&key(n), step, weight, |_| false);
-                    written.insert(n, step);
-                }
+                let (len, weight) = local.size();
+                assert!(weight <= 500);
+                assert_eq!(len, local.map.len() as u64);
             }
-            let (len, weight) = local.size();
-            assert!(weight <= 500);
-            assert_eq!(len, local.map.len() as u64);
-        }
+        });
     }
 
     #[test]
     fn a_scan_does_not_flush_what_is_read() {
-        let local = Local::new(100);
-        for n in 0..50 {
-            local.insert(&key(n), n, 1, |_| false);
-            get(&local, n);
-        }
-        let evicted: u64 = (1000..11_000).map(|n| local.insert(&key(n), n, 1, |_| false)).sum();
-        assert_eq!(evicted, 9950);
-        assert!((0..50).all(|n| get(&local, n) == Some(n)));
+        explore(1, || {
+            let local = Local::new(100);
+            for n in 0..50 {
+                local.insert(&key(n), n, 1, |_| false);
+                get(&local, n);
+            }
+            let evicted: u64 = (1000..11_000).map(|n| local.insert(&key(n), n, 1, |_| false)).sum();
+            assert_eq!(evicted, 9950);
+            assert!((0..50).all(|n| get(&local, n) == Some(n)));
+        });
     }
 
     #[test]
     fn spent_items_leave_before_the_map_is_full() {
-        let local = Local::new(1_000_000);
-        for n in 0..10_000 {
-            local.insert(&key(n), n, 1, |item| item + 100 < n);
-        }
-        assert!(local.size().0 <= 102);
+        explore(1, || {
+            let local = Local::new(1_000_000);
+            for n in 0..10_000 {
+                local.insert(&key(n), n, 1, |item| item + 100 < n);
+            }
+            assert!(local.size().0 <= 102);
+        });
     }
 }

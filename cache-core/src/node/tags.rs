@@ -4,14 +4,14 @@
 //! object, which ends them all at once; whoever asks for the tag next gets a new one.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
-use parking_lot::Mutex;
 
 use super::TagId;
 use crate::redis::Remembered;
+use crate::sync::Mutex;
+use crate::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) struct Tag {
     pub(crate) id: TagId,

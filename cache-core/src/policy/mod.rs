@@ -257,6 +257,10 @@ impl<V> Policy<V> {
         self
     }
 
+    pub(crate) fn is_exact(&self) -> bool {
+        self.0.rules.exact.is_some()
+    }
+
     pub(crate) fn has_weigher(&self) -> bool {
         self.0.rules.weigher.is_some()
     }

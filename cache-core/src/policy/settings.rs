@@ -1,5 +1,6 @@
 //! The numbers of a policy, their defaults and their limits.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::ConfigError;
@@ -109,8 +110,44 @@ impl Settings {
         }
     }
 
+    /// How old a remembered token may be. Trust counts from its reading, so it cannot be much.
+    pub(crate) fn token_age(&self) -> Duration {
+        self.local_ttl / 10
+    }
+
     pub(crate) fn longest_life(&self) -> Duration {
         self.ttl.max(self.ttl_of_empties())
+    }
+
+    /// The options that matter to the strategy, as a config file would state them.
+    pub(crate) fn describe(&self) -> BTreeMap<&'static str, String> {
+        let durations = [
+            ("ttl", Some(self.ttl)),
+            ("refresh_after", self.refresh_after),
+            ("min_ttl", (self.strategy == Strategy::Quota).then(|| self.floor())),
+            ("empty_ttl", Some(self.ttl_of_empties())),
+            ("stale_if_error", Some(self.stale_if_error)),
+            ("hold_off", Some(self.hold_off)),
+            ("wait", Some(self.wait)),
+            ("lease", Some(self.lease)),
+            ("max_load", Some(self.max_load)),
+            ("local_ttl", Some(self.local_ttl)),
+        ];
+        let quota = [
+            ("live_below", self.live_below.to_string()),
+            ("per_second", self.per_second.to_string()),
+        ];
+        let others = [
+            ("enabled", self.enabled.to_string()),
+            ("jitter", self.jitter.to_string()),
+            ("version", self.version.to_string()),
+        ];
+        (durations
+            .into_iter()
+            .filter_map(|(option, value)| Some((option, format!("{}s", value?.as_secs_f64())))))
+        .chain(quota.into_iter().filter(|_| self.strategy == Strategy::Quota))
+        .chain(others)
+        .collect()
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::store::LEASE;
 use super::{Loaded, Preload, off_thread};
 use crate::engine::{Returns, Value};
-use crate::stats::Count;
+use crate::observe::{Count, Outcome, observe_load};
 use crate::{Error, LoadError};
 
 /// How often a caller who waits for the first load asks Redis again, in case a notice was lost.
@@ -42,12 +42,13 @@ impl<V: Value> Preload<V> {
 
     /// The snapshot. If no node has one, one caller in the fleet runs `load`.
     pub(crate) async fn get<R: Returns<V>>(self: &Arc<Self>, load: impl Future<Output = R>) -> R {
-        self.stats.bump(Count::Miss);
         let impatient_at = self.hub.node.clock.now() + PATIENCE;
+        let (mut outcome, mut reason) = (Outcome::SharedHit, "fresh");
         let build = loop {
             let changed = self.changed.notified();
             self.sync().await;
             if let Some(loaded) = self.current() {
+                self.stats.record(&self.name, outcome, reason);
                 return R::from_result(Ok(loaded.value.clone()));
             }
             let force = self.fault.is_some() || self.hub.node.clock.now() >= impatient_at;
@@ -57,8 +58,10 @@ impl<V: Value> Preload<V> {
             {
                 break build;
             }
+            (outcome, reason) = (Outcome::Wait, "another_load");
             let _ = tokio::time::timeout(POLL, changed).await;
         };
+        self.stats.record(&self.name, Outcome::Miss, "absent");
         let value = match build.watch(async { load.await.into_result() }).await {
             Ok(value) => value,
             Err(error) => return R::from_result(Err(error)),
@@ -111,6 +114,7 @@ impl<V: Value> Build<V> {
     /// Runs `load`, and renews the lease meanwhile.
     async fn watch<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         self.preload.stats.bump(Count::Load);
+        let load = observe_load(&self.preload.name, 1, false, load);
         self.renewing(load).await.inspect_err(|_| self.preload.stats.bump(Count::LoadError))
     }
 

@@ -1,6 +1,7 @@
 //! One large value that every node holds whole, and that is replaced whole.
 
 mod build;
+mod managed;
 mod members;
 mod set;
 mod store;
@@ -21,9 +22,9 @@ use crate::clock::Instant;
 use crate::codec::Codec;
 use crate::engine::Value;
 use crate::node::{Listener, News, Target, Topic};
-use crate::policy::{Settings, Tuning};
-use crate::stats::{Count, Counters};
-use crate::{Backend, ConfigError, Error, Invalidation, Policy, RedisError, Stats, Strategy};
+use crate::observe::{Count, Counters, Outcome};
+use crate::policy::Settings;
+use crate::{Backend, ConfigError, Error, Invalidation, RedisError, Stats};
 
 /// How long Redis remembers a clear, for nodes that were cut off when it happened.
 const CLEAR_MEMORY: Duration = Duration::from_secs(7 * 86_400);
@@ -38,6 +39,8 @@ pub struct Preload<V> {
     hub: Arc<Hub>,
     store: Option<Store>,
     codec: Codec<V>,
+    /// How many items a value has.
+    len: fn(&V) -> usize,
     fault: Option<ConfigError>,
     /// As the code has it, and with the config file's change.
     local_ttl: (Duration, Mutex<Duration>),
@@ -72,8 +75,10 @@ impl Backend {
         owner: Owner,
         settings: Settings,
         codec: Codec<V>,
+        len: fn(&V) -> usize,
     ) -> Arc<Preload<V>> {
-        let make = || self.registry().enlist(Preload::new(self.hub(), name, Ok(&settings), codec));
+        let make =
+            || self.registry().enlist(Preload::new(self.hub(), name, Ok(&settings), codec, len));
         self.registry()
             .claim(name, Identity { owner, settings: settings.clone() }, make)
             .unwrap_or_else(|fault| self.faulty_preload(name, fault, codec))
@@ -86,7 +91,7 @@ impl Backend {
         codec: Codec<V>,
     ) -> Arc<Preload<V>> {
         tracing::error!(cache = name, error = %fault, "the preloaded data is misconfigured, so it is never kept");
-        Preload::new(self.hub(), name, Err(fault), codec)
+        Preload::new(self.hub(), name, Err(fault), codec, |_| 0)
     }
 }
 
@@ -96,6 +101,7 @@ impl<V: Value> Preload<V> {
         name: &str,
         settings: Result<&Settings, ConfigError>,
         codec: Codec<V>,
+        len: fn(&V) -> usize,
     ) -> Arc<Self> {
         let name: Arc<str> = name.into();
         let shared = hub.remote.as_ref().zip(settings.as_ref().ok().copied());
@@ -108,6 +114,7 @@ impl<V: Value> Preload<V> {
             name: name.clone(),
             hub: hub.clone(),
             codec,
+            len,
             local_ttl: (local_ttl, Mutex::new(local_ttl)),
             fault: settings.err(),
             state: Mutex::default(),
@@ -139,7 +146,7 @@ impl<V: Value> Preload<V> {
     #[inline]
     pub(crate) fn read<R>(&self, read: impl FnOnce(&V) -> R) -> Option<R> {
         let found = self.current.load().as_ref().map(|loaded| read(&loaded.value));
-        found.inspect(|_| self.stats.bump(Count::LocalHit))
+        found.inspect(|_| self.stats.record(&self.name, Outcome::LocalHit, "fresh"))
     }
 
     fn current(&self) -> Option<Arc<Loaded<V>>> {
@@ -257,33 +264,7 @@ impl<V: Value> Preload<V> {
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let entries = self.current.load().is_some().into();
-        self.stats.read((entries, entries))
-    }
-}
-
-impl<V: Value> Managed for Preload<V> {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn check(&self, tuning: &Tuning) -> Result<(), ConfigError> {
-        match tuning.options().find(|option| *option != "local_ttl") {
-            Some(option) => Err(ConfigError::invalid(
-                option,
-                "cannot be changed for preloaded data; only `local_ttl` can",
-            )),
-            None => Ok(()),
-        }
-    }
-
-    fn tune(&self, tuning: &Tuning) {
-        if let Ok(policy) =
-            tuning.apply(Policy::<()>::new(Strategy::Ttl).local_ttl(self.local_ttl.0))
-        {
-            *self.local_ttl.1.lock() = policy.settings().local_ttl;
-            self.news.notify_one();
-        }
+        self.stats.read(self.size())
     }
 }
 

@@ -24,7 +24,10 @@ impl Backend {
     /// The preloaded set of this name.
     pub fn preloaded_set<T: Member>(&self, name: &str) -> PreloadedSet<T> {
         let owner = Owner::Key(TypeId::of::<T>());
-        let preload = self.preload(name, owner, Settings::new(Strategy::Ttl), Members::codec());
+        let preload =
+            self.preload(name, owner, Settings::new(Strategy::Ttl), Members::codec(), |members| {
+                members.len()
+            });
         PreloadedSet { preload, range_size: 5000, parallelism: 8, on_progress: None }
     }
 }

@@ -79,7 +79,7 @@ impl Store {
         published: Published,
     ) -> Result<Option<Vec<Vec<u8>>>, RedisError> {
         let read = |index: usize| async move {
-            let request = Request::plain(redis::cmd("HGET"))
+            let request = Request::command("HGET")
                 .arg(&self.key)
                 .arg(format!("{:016x}:{index}", published.build));
             self.remote.link.run::<Option<Vec<u8>>>(&request).await

@@ -6,12 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use redis::{FromRedisValue, Value};
 use tokio::sync::{Semaphore, watch};
 
-use super::script::Request;
-use super::server::Connection;
+use super::client::{Connection, FromRedisValue, Request};
 use crate::RedisError;
+use crate::observe::Timer;
 
 /// Further requests queue here, and their timeout starts when they leave the queue. So a burst of
 /// any size is not mistaken for an outage.
@@ -41,27 +40,42 @@ impl Link {
     }
 
     pub(crate) async fn run<T: FromRedisValue>(&self, request: &Request) -> Result<T, RedisError> {
+        self.exchange(|mut connection| async move { connection.send(request).await }).await
+    }
+
+    /// Runs `send` within the timeout, and opens the breaker if that fails.
+    pub(super) async fn exchange<T, F>(
+        &self,
+        send: impl Fn(Connection) -> F,
+    ) -> Result<T, RedisError>
+    where
+        F: Future<Output = Result<T, RedisError>>,
+    {
         let _slot = self.in_flight.acquire().await;
-        let mut used = None;
-        let reply = tokio::time::timeout(self.timeout, self.send(request, &mut used)).await;
-        let reply = reply.unwrap_or_else(|_| {
+        let (mut used, timer) = (None, Timer::start());
+        let reply = tokio::time::timeout(self.timeout, self.send(send, &mut used)).await;
+        if used.is_some() {
+            timer.redis_request();
+        }
+        reply.unwrap_or_else(|_| {
             self.replace(used.as_ref(), State::Down(RedisError::Timeout));
             Err(RedisError::Timeout)
-        })?;
-        T::from_redis_value(reply)
-            .map_err(|_| RedisError::Refused("the reply has an unexpected form".into()))
+        })
     }
 
     /// Every script is safe to run twice, so a request is sent once more on a new connection.
-    async fn send(
+    async fn send<T, F>(
         &self,
-        request: &Request,
+        send: impl Fn(Connection) -> F,
         used: &mut Option<Arc<Connection>>,
-    ) -> Result<Value, RedisError> {
+    ) -> Result<T, RedisError>
+    where
+        F: Future<Output = Result<T, RedisError>>,
+    {
         let mut may_retry = true;
         loop {
             let connection = used.insert(self.connection().await?);
-            match Connection::clone(connection).send(request).await {
+            match send(Connection::clone(connection)).await {
                 Err(RedisError::Unreachable(_)) if may_retry => {
                     self.replace(used.take().as_ref(), State::Reconnecting)
                 }
@@ -99,6 +113,15 @@ impl Link {
             }
             current
         });
+    }
+
+    /// Drops a connection that works, but leads to the wrong server.
+    pub(super) fn reconnect(&self) {
+        let current = match &*self.state.borrow() {
+            State::Up(connection) => connection.clone(),
+            _ => return,
+        };
+        self.replace(Some(&current), State::Reconnecting);
     }
 
     /// Why the breaker is open, if it is.

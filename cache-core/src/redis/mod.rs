@@ -1,5 +1,7 @@
 //! The shared tier. It moves bytes, leases and notices; the engine decides what they mean.
 
+#[cfg_attr(not(feature = "redis"), path = "no_client.rs")]
+mod client;
 mod invalidate;
 mod lease;
 mod link;
@@ -8,7 +10,7 @@ mod notices;
 mod outbox;
 mod read;
 pub(crate) mod script;
-mod server;
+mod settings;
 mod supervisor;
 mod tokens;
 
@@ -19,9 +21,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::client::Server;
 pub(crate) use self::invalidate::Unsent;
 pub(crate) use self::lease::{Address, Ending, Lease};
 use self::link::Link;
@@ -29,7 +33,7 @@ pub(crate) use self::names::Names;
 use self::outbox::Outbox;
 pub(crate) use self::read::{History, Query, Status, Stored, Take};
 use self::script::Request;
-pub(crate) use self::server::Server;
+pub(crate) use self::settings::{Settings, Topology};
 use self::supervisor::Backoff;
 pub(crate) use self::tokens::{Need, Remembered, Stamp};
 use crate::node::{Node, Pinned, TagId};
@@ -46,6 +50,8 @@ pub(crate) struct Remote {
     server: Server,
     inbox: String,
     subscribed: AtomicBool,
+    /// Rings when the master has changed.
+    moved: Notify,
     all: Pinned,
     leases: Mutex<HashMap<u64, Arc<Address>>>,
     runtime: Handle,
@@ -73,6 +79,7 @@ impl Remote {
             outbox: Outbox::default(),
             server,
             subscribed: AtomicBool::new(false),
+            moved: Notify::new(),
             leases: Mutex::default(),
             runtime: Handle::current(),
             errands: TaskTracker::new(),
@@ -162,6 +169,7 @@ impl Running {
             () = async { remote.unused.cancelled().await; remote.drained().await } => {}
             () = remote.listen(subscription) => {}
             () = remote.supervise() => {}
+            () = remote.follow_master() => {}
             () = remote.retry_invalidations() => {}
         }
     }

@@ -1,22 +1,20 @@
 //! Notices between nodes, over pub/sub on a connection of their own.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::stream::{BoxStream, StreamExt};
 use tokio::time::Instant;
 
 use super::Remote;
-use super::script::Request;
+use super::client::Connection;
 use super::supervisor::Backoff;
 use crate::node::{Event, News, Topic};
 
 const FORMAT: u8 = 1;
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// A subscription that misses this many heartbeats in a row is dead, even if its socket is open.
-const MAX_MISSED: u32 = 2;
 
-pub(super) type Subscription = BoxStream<'static, redis::Msg>;
+pub(super) type Subscription = BoxStream<'static, (bool, Vec<u8>)>;
 
 impl Remote {
     /// [`FORMAT`], this node's id, and the event in MessagePack.
@@ -30,62 +28,87 @@ impl Remote {
     }
 
     pub(super) async fn subscribe(&self) -> Result<Subscription, crate::RedisError> {
-        self.server.subscribe([&self.names.notices, &self.inbox]).await
+        self.server.subscribe(&self.names.notices, &self.inbox).await
     }
 
     pub(super) async fn listen(&self, mut subscription: Option<Subscription>) {
         let mut backoff = Backoff::new();
         loop {
             if let Some(messages) = subscription {
-                let (since, missed) = (Instant::now(), AtomicU32::new(0));
+                let (since, pulse) = (Instant::now(), Pulse::default());
                 self.subscribed.store(true, Relaxed);
                 tokio::select! {
-                    () = self.receive(messages, &missed) => {}
-                    () = self.beat(&missed) => {}
+                    () = self.receive(messages, &pulse) => {}
+                    () = self.beat(&pulse) => {}
+                    () = self.moved.notified() => {}
                 }
                 self.subscribed.store(false, Relaxed);
                 backoff.reset_if_stable(since);
+                // An idle node learns here that the other connection has broken too.
+                self.broadcast(&[]).await;
             }
             backoff.pause().await;
             subscription = self.subscribe().await.ok();
             if subscription.is_some() {
+                tracing::info!("notices may have been missed, so local copies are read again");
                 self.node.distrust();
             }
         }
     }
 
-    async fn receive(&self, mut messages: Subscription, missed: &AtomicU32) {
-        while let Some(message) = messages.next().await {
-            missed.store(0, Relaxed);
-            let payload = message.get_payload_bytes();
-            if message.get_channel_name() == self.inbox {
-                self.node.tell(Some(Topic::Permits), News::Permit(payload));
-                continue;
-            }
-            match parse(payload) {
-                // This node has applied its own events already.
-                Some((from, event)) if from == self.node.id => self.node.wake(&event),
-                Some((_, event)) => self.node.apply(&event),
-                // It may have been an invalidation, from a later release.
-                None => self.node.distrust(),
+    async fn receive(&self, mut messages: Subscription, pulse: &Pulse) {
+        while let Some((is_personal, payload)) = messages.next().await {
+            match (is_personal, &payload[..]) {
+                (true, &[beat]) if beat == pulse.beat.load(Relaxed) => {
+                    pulse.heard.fetch_add(1, Relaxed);
+                }
+                (true, notice) => self.node.tell(Some(Topic::Permits), News::Permit(notice)),
+                (false, notice) => match parse(notice) {
+                    // This node has applied its own events already.
+                    Some((from, event)) if from == self.node.id => self.node.wake(&event),
+                    Some((_, event)) => self.node.apply(&event),
+                    // It may have been an invalidation, from a later release.
+                    None => self.node.distrust(),
+                },
             }
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// Returns when the subscription is dead. The beats also keep the other connection in use.
-    async fn beat(&self, missed: &AtomicU32) {
-        let beat = Request::plain(redis::cmd("PUBLISH")).arg(&self.inbox).arg("");
+    /// How many copies of the message this node should now hear.
+    async fn broadcast(&self, message: &[u8]) -> usize {
+        let send = |mut connection: Connection| async move {
+            connection.broadcast(&self.inbox, message).await
+        };
+        self.link.exchange(send).await.unwrap_or(0)
+    }
+
+    /// Returns when the subscription is dead, though its socket may be open. A beat goes through
+    /// every master, since a Cluster drops messages silently between two nodes that are apart.
+    async fn beat(&self, pulse: &Pulse) {
+        tokio::time::sleep(HEARTBEAT).await;
         loop {
-            tokio::time::sleep(HEARTBEAT).await;
-            if missed.fetch_add(1, Relaxed) >= MAX_MISSED {
-                return;
-            }
-            if self.link.run::<()>(&beat).await.is_err() {
-                missed.store(0, Relaxed);
+            let beat = &[pulse.beat.fetch_add(1, Relaxed).wrapping_add(1)];
+            pulse.heard.store(0, Relaxed);
+            let sent = self.broadcast(beat).await;
+            // Two sleeps and not one long one, so that a stall of this process uses up only one.
+            for is_last in [false, true] {
+                tokio::time::sleep(HEARTBEAT).await;
+                if pulse.heard.load(Relaxed) >= sent {
+                    break;
+                } else if is_last {
+                    return;
+                }
             }
         }
     }
+}
+
+/// The number of the latest beat, and how many of its copies have come back.
+#[derive(Default)]
+struct Pulse {
+    beat: AtomicU8,
+    heard: AtomicUsize,
 }
 
 fn parse(payload: &[u8]) -> Option<(u64, Event)> {

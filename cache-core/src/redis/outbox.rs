@@ -18,7 +18,8 @@ use crate::node::{TagId, TagSet, Target};
 /// Past this many retries, they collapse into clears.
 const CAPACITY: usize = 10_000;
 /// What was confirmed this long before a connection broke is sent again, in case a failover lost it.
-const RESEND_WINDOW: Duration = Duration::from_secs(5);
+/// A Cluster's master that is cut off takes writes for 15 seconds by default.
+const RESEND_WINDOW: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub(super) struct Item {

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use redis::Value;
-
+use super::client::Fields;
 use super::script::{READ, hex};
 use super::{Address, Ending, Lease, Remote, Stamp};
 use crate::RedisError;
@@ -20,7 +19,8 @@ pub(crate) enum Take {
 }
 
 pub(crate) struct Query<'a> {
-    pub(crate) stamp: Stamp,
+    /// Without one, any stamp is accepted.
+    pub(crate) stamp: Option<Stamp>,
     /// Whether the stamp's tokens were read for this query, so that no newer ones can be had.
     pub(crate) stamp_is_new: bool,
     pub(crate) only_fresh: bool,
@@ -100,7 +100,7 @@ impl Remote {
         let request = READ
             .on(&address.redis_key)
             .arg(address.version)
-            .arg(query.stamp.text().as_flattened())
+            .arg(query.stamp.map(Stamp::text).as_ref().map_or(&[][..], |text| text.as_flattened()))
             .arg(&flags[..])
             .millis(query.max_age)
             .hex(lease.as_ref().map_or(0, Lease::id))
@@ -109,9 +109,8 @@ impl Remote {
             .arg(&history.unreadable[..])
             .arg(history.waiting_since);
         let sent = self.node.clock.now();
-        let mut fields = match self.link.run(&request).await {
-            Ok(Value::Array(fields)) => Fields(fields.into_iter()),
-            Ok(_) => Fields(Vec::new().into_iter()),
+        let mut fields: Fields = match self.link.run(&request).await {
+            Ok(fields) => fields,
             Err(error) => {
                 if matches!(error, RedisError::Refused(_) | RedisError::Denied(_)) {
                     lease.into_iter().for_each(Lease::forget);
@@ -179,22 +178,4 @@ fn parse(meta: &[u8], value: Option<Vec<u8>>, local: impl Fn(u64) -> Instant) ->
         if_error: Duration::from_millis(if_error),
         value,
     })
-}
-
-struct Fields(std::vec::IntoIter<Value>);
-
-impl Fields {
-    fn number(&mut self) -> u64 {
-        match self.0.next() {
-            Some(Value::Int(n)) => n.try_into().unwrap_or(0),
-            _ => 0,
-        }
-    }
-
-    fn bytes(&mut self) -> Option<Vec<u8>> {
-        match self.0.next()? {
-            Value::BulkString(bytes) => Some(bytes),
-            _ => None,
-        }
-    }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Remote;
-use super::script::INVALIDATE;
-use super::server::Connection;
+use super::client::Connection;
+use super::script::PROBE;
 use crate::RedisError;
 
 /// Pauses between attempts, which double from 20 ms to a second.
@@ -35,14 +35,26 @@ impl Backoff {
 }
 
 impl Remote {
-    /// A connection that has just run a script, written and published within the timeout.
+    /// A connection that has just run a script, written, and published through every master.
     pub(super) async fn dial(&self) -> Result<Connection, RedisError> {
         let mut connection = self.server.connect().await?;
-        let probe =
-            INVALIDATE.on(&self.names.key("probe", "", None)).arg(&self.inbox).arg("").arg(0);
-        let reply = tokio::time::timeout(self.link.timeout, connection.send(&probe)).await;
-        reply.unwrap_or(Err(RedisError::Timeout))?;
+        let probe = PROBE.on(&self.names.key("probe", "", None));
+        let checks = async {
+            connection.send::<()>(&probe).await?;
+            connection.broadcast(&self.inbox, b"").await
+        };
+        tokio::time::timeout(2 * self.link.timeout, checks)
+            .await
+            .unwrap_or(Err(RedisError::Timeout))?;
         Ok(connection)
+    }
+
+    pub(super) async fn follow_master(&self) {
+        loop {
+            self.server.moved().await;
+            self.link.reconnect();
+            self.moved.notify_waiters();
+        }
     }
 
     pub(super) async fn supervise(&self) {

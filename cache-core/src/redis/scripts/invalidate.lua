@@ -25,5 +25,5 @@ else
   end
   redis.call('PEXPIRE', key, life)
 end
-redis.call('PUBLISH', ARGV[1], ARGV[2])
+announce(ARGV[1], ARGV[2])
 return reply

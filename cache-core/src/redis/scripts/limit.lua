@@ -42,7 +42,7 @@ if crowded then
 end
 
 local function tell(claim)
-  redis.call('PUBLISH', ARGV[4] .. '/' .. string.sub(claim, 17, 32), string.sub(claim, 1, 16) .. key)
+  announce(ARGV[4] .. '/' .. string.sub(claim, 17, 32), string.sub(claim, 1, 16) .. key)
 end
 
 local answers, gone, asking, members = {}, {}, {}, {}
@@ -108,7 +108,8 @@ for n, i in ipairs(asking) do
   end
 end
 
-while queued > 0 and held < max do
+-- A mere look hands out nothing, since whoever looks may not know the limit in the code.
+while queued > 0 and held < max and ops ~= '' and ops ~= 'l' do
   local claim = string.sub(redis.call('ZRANGEBYSCORE', key, QUEUE, '(+inf', 'LIMIT', 0, 1)[1], 2)
   local ends = redis.call('ZSCORE', key, 'w' .. claim) or WAITS
   redis.call('ZADD', key, ends - WAITS, 'h' .. claim)

@@ -6,7 +6,7 @@
 --   oN  how the last awaited lease ended: "d" (declined) or "f" (failed), then its token
 --
 -- ARGV  1 version
---       2 stamp of the caller's tags; stamps sort by their newest token
+--       2 stamp of the caller's tags; stamps sort by their newest token. To peek at any, ''
 --       3 three flags: [f]resh or [u]sable; [p]eek, [l]ease or [s]hare; tokens [n]ew or [o]ld
 --       4 the greatest age that the caller accepts
 --       5 nonce, 16 characters
@@ -28,7 +28,7 @@ if meta then
     meta, value = false, false
   elseif not id then
     value = false
-  elseif its_stamp ~= stamp then
+  elseif its_stamp ~= stamp and stamp ~= '' then
     if tokens == 'o' and its_stamp > stamp then
       return {6, now}
     end
@@ -52,7 +52,7 @@ local live = token and now < tonumber(deadline)
 if live and tokens == 'o' and its_stamp > stamp then
   return {6, now}
 end
-live = live and its_stamp == stamp
+live = live and (its_stamp == stamp or stamp == '')
 
 local status
 if take == 'p' then

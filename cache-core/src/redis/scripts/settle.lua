@@ -55,6 +55,6 @@ else
 end
 
 if awaited or (action == 'decline' and meta) then
-  redis.call('PUBLISH', ARGV[4], ARGV[5])
+  announce(ARGV[4], ARGV[5])
 end
 return 1

@@ -1,0 +1,82 @@
+//! Preloaded data as the config file and an operator see it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use super::Preload;
+use crate::backend::Managed;
+use crate::key::Key;
+use crate::observe::{Counters, SnapshotReport};
+use crate::policy::Tuning;
+use crate::{ConfigError, Error, Inspection, Invalidation, Policy, Strategy, Value};
+
+fn keyless() -> Error {
+    Error::Key("preloaded data has no keys".into())
+}
+
+impl<V: Value> Managed for Preload<V> {
+    fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    fn check(&self, tuning: &Tuning) -> Result<(), ConfigError> {
+        match tuning.options().find(|option| *option != "local_ttl") {
+            Some(option) => Err(ConfigError::invalid(
+                option,
+                "cannot be changed for preloaded data; only `local_ttl` can",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn tune(&self, tuning: &Tuning) {
+        if let Ok(policy) =
+            tuning.apply(Policy::<()>::new(Strategy::Ttl).local_ttl(self.local_ttl.0))
+        {
+            *self.local_ttl.1.lock() = policy.settings().local_ttl;
+            self.news.notify_one();
+        }
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.stats
+    }
+
+    fn size(&self) -> (u64, u64) {
+        let items = self.current().map_or(0, |loaded| (self.len)(&loaded.value)) as u64;
+        (items, items)
+    }
+
+    fn describe(&self) -> (&'static str, BTreeMap<&'static str, String>) {
+        (
+            "preload",
+            self.store
+                .iter()
+                .map(|_| ("local_ttl", format!("{:?}", *self.local_ttl.1.lock())))
+                .collect(),
+        )
+    }
+
+    fn snapshot(&self) -> Option<SnapshotReport> {
+        let loaded = self.current()?;
+        let age = self.hub.node.clock.now() - loaded.born;
+        Some(SnapshotReport {
+            version: format!("{:016x}", loaded.version),
+            age_seconds: age.as_secs_f64(),
+        })
+    }
+
+    fn keys(&self, _: usize) -> Vec<Key> {
+        Vec::new()
+    }
+
+    fn inspect_key(&self, _: Key) -> BoxFuture<'_, Result<Inspection, Error>> {
+        Box::pin(async { Err(keyless()) })
+    }
+
+    fn invalidation_of_key(&self, key: Option<Key>) -> Result<Invalidation, Error> {
+        key.map_or_else(|| Ok(self.clearing()), |_| Err(keyless()))
+    }
+}

@@ -1,0 +1,43 @@
+//! Tests that say more the longer they run. By default they take seconds; see `scripts/soak`.
+
+mod check;
+mod history;
+mod memory;
+mod workload;
+
+use std::time::{Duration, Instant};
+
+const fn ms(n: u64) -> Duration {
+    Duration::from_millis(n)
+}
+
+fn setting(name: &str) -> Option<u64> {
+    Some(
+        std::env::var(name)
+            .ok()?
+            .parse()
+            .unwrap_or_else(|_| panic!("{name} must be a whole number")),
+    )
+}
+
+/// Each round has its own seed and its own Redis. A seed fixes the operations and the faults,
+/// though not their timing.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn histories_under_faults_keep_the_promises() {
+    let (started, length) =
+        (Instant::now(), Duration::from_secs(setting("SOAK_SECONDS").unwrap_or(8)));
+    let (mut operations, mut checked) = (0, check::Coverage::default());
+    for seed in setting("SEED").unwrap_or(1).. {
+        // A busy machine may leave no calm stretch in which to check promise 2.
+        if started.elapsed() > length && checked.len() == 5 {
+            break;
+        }
+        assert!(started.elapsed() < length + ms(120_000), "a promise was never put to the test");
+        let history = workload::round(seed).await;
+        operations += history.operations;
+        if let Err(violation) = check::check(&history, &mut checked) {
+            panic!("SEED={seed}: {violation}");
+        }
+    }
+    println!("{operations} operations with no violation; checks of each promise: {checked:?}");
+}
