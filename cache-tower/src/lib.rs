@@ -23,6 +23,8 @@
 //! A hit skips the handler and its extractors, so every cached route states its [`Audience`], and
 //! authentication goes outside the cache. [`Routes`] applies all of this from one table.
 
+#[cfg(feature = "admin")]
+mod admin;
 mod audience;
 mod binding;
 mod by_key;
@@ -35,6 +37,8 @@ mod limit;
 mod routes;
 mod web;
 
+#[cfg(feature = "admin")]
+pub use self::admin::{Admin, WeakToken};
 pub use self::audience::{Audience, Identity};
 pub use self::by_key::ByKey;
 pub use self::cache::{

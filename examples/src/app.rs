@@ -52,9 +52,13 @@ impl Layers {
                 .tags(["product:{id}"]),
             quota: QuotaCacheLayer::http(Audience::extension::<UserId>(), "/remaining"),
             wishlist: NegativeCacheLayer::http(Audience::Public),
-            partner: ConcurrencyLimitLayer::http("partner", 3)
-                .queue(Duration::from_secs(2))
-                .label(|request| request.uri.path().to_owned()),
+            partner: ConcurrencyLimitLayer::http("partner", 3).queue(Duration::from_secs(2)).label(
+                |request| {
+                    let purpose =
+                        request.headers.get("x-purpose").and_then(|purpose| purpose.to_str().ok());
+                    purpose.unwrap_or(request.uri.path()).to_owned()
+                },
+            ),
             routes,
         }
     }

@@ -1,5 +1,6 @@
 //! Sends the same traffic to the shop with and without caching, and prints what it measured.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use cache_tower::Routes;
 use futures::{StreamExt, TryStreamExt};
 use http_body_util::BodyExt;
 use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 
 use crate::app::{Layers, Shop, router};
@@ -102,11 +104,13 @@ pub async fn compare(routes: Routes) -> anyhow::Result<()> {
     Ok(cached::categories_cache().clear().await?)
 }
 
-/// Each request with its row, if it has one. One in a hundred is a write, and the partner's
-/// calls come in bursts.
-fn requests() -> impl Iterator<Item = (Option<usize>, &'static str, String, u32)> {
+/// A request's row if it has one, its method, its path and its user.
+type Planned = (Option<usize>, &'static str, String, u32);
+
+/// One in a hundred is a write, and the partner's calls come in bursts.
+fn requests() -> impl Iterator<Item = Planned> {
     let mut rng = fastrand::Rng::with_seed(1);
-    (0..REQUESTS).map(move |n| {
+    (0_u64..).map(move |n| {
         let row = rng.usize(..ROWS.len());
         let id = 1 + (f64::from(ROWS[row].ids) * rng.f64().powi(4)) as u32;
         let product = rng.u32(1..=PRODUCTS);
@@ -120,33 +124,50 @@ fn requests() -> impl Iterator<Item = (Option<usize>, &'static str, String, u32)
     })
 }
 
+async fn send(
+    client: &Client<HttpConnector, Body>,
+    address: SocketAddr,
+    (row, method, path, user): Planned,
+) -> anyhow::Result<(Option<usize>, Duration)> {
+    let request = Request::builder()
+        .method(method)
+        .uri(format!("http://{address}{path}"))
+        .header("x-user", user);
+    let request = match method {
+        "GET" => request.body(Body::empty())?,
+        _ => request.header("content-type", "application/json").body("500".into())?,
+    };
+    let started = Instant::now();
+    let response = client.request(request).await?;
+    let status = response.status();
+    ensure!(matches!(status.as_u16(), 200 | 404), "{method} {path} gave {status}");
+    response.into_body().collect().await?;
+    Ok((row, started.elapsed()))
+}
+
 /// The sorted latencies of each row.
 async fn traffic(app: axum::Router) -> anyhow::Result<Vec<Vec<Duration>>> {
     let (listener, address) = crate::listen(0).await?;
     let server = tokio::spawn(axum::serve(listener, app).into_future());
-    let client = &Client::builder(TokioExecutor::new()).build_http();
-    let send = |(row, method, path, user): (_, &'static str, String, u32)| async move {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("http://{address}{path}"))
-            .header("x-user", user);
-        let request = match method {
-            "GET" => request.body(Body::empty())?,
-            _ => request.header("content-type", "application/json").body("500".into())?,
-        };
-        let started = Instant::now();
-        let response = client.request(request).await?;
-        let status = response.status();
-        ensure!(matches!(status.as_u16(), 200 | 404), "{method} {path} gave {status}");
-        response.into_body().collect().await?;
-        Ok((row, started.elapsed()))
-    };
+    let client = Client::builder(TokioExecutor::new()).build_http();
     let mut times = vec![Vec::new(); ROWS.len()];
-    let mut replies = futures::stream::iter(requests()).map(send).buffer_unordered(CLIENTS);
+    let requests = futures::stream::iter(requests().take(REQUESTS));
+    let mut replies =
+        requests.map(|request| send(&client, address, request)).buffer_unordered(CLIENTS);
     while let Some((row, time)) = replies.try_next().await? {
-        row.into_iter().for_each(|row: usize| times[row].push(time));
+        row.into_iter().for_each(|row| times[row].push(time));
     }
     server.abort();
     times.iter_mut().for_each(|times| times.sort_unstable());
     Ok(times)
+}
+
+/// A few hundred requests a second, for ever.
+pub async fn steady_traffic(address: SocketAddr) {
+    let client = Client::builder(TokioExecutor::new()).build_http();
+    for request in requests() {
+        // An operator may have closed a limit, or cleared the test users.
+        let _ = send(&client, address, request).await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
 }

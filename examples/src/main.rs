@@ -6,6 +6,7 @@ mod app;
 mod cached;
 mod db;
 mod demo;
+mod operations;
 mod repository;
 mod sql;
 #[cfg(test)]
@@ -51,6 +52,9 @@ enum Command {
         /// The database, which is made if it is missing. The copies in a fleet must share it.
         #[arg(long, value_name = "FILE", default_value = "shop.sqlite")]
         db: PathBuf,
+        /// Sends the shop some traffic, so that the admin page has something to show.
+        #[arg(long)]
+        traffic: bool,
     },
 }
 
@@ -70,21 +74,28 @@ async fn main() -> anyhow::Result<()> {
     };
     backend.install()?;
     let outcome = match command {
-        Some(Command::Serve { port, db }) => serve(port, &db, routes).await,
+        Some(Command::Serve { port, db, traffic }) => serve(port, &db, routes, traffic).await,
         None => demo::compare(routes).await,
     };
     backend.shutdown().await;
     outcome
 }
 
-async fn serve(port: u16, db: &Path, routes: Routes) -> anyhow::Result<()> {
+async fn serve(port: u16, db: &Path, routes: Routes, with_traffic: bool) -> anyhow::Result<()> {
     let (listener, address) = listen(port).await?;
+    let (operations, token) = operations::router()?;
     let db = Db::open(db, USERS).with_context(|| format!("cannot open {}", db.display()))?;
     let repo = with_caches(&db).await?;
     #[cfg(unix)]
     tokio::spawn(reload_on_hangup(routes.clone()));
     let app = app::router(Shop { repo, db, partner: Arc::default() }, Some(&Layers::new(routes)));
+    let app = app.merge(operations);
     println!("The shop is at http://{address}/products/7");
+    println!("Its metrics are at http://{address}/metrics");
+    println!("Its admin page is at http://{address}/cache#token={token}");
+    if with_traffic {
+        tokio::spawn(demo::steady_traffic(address));
+    }
     let interrupted = async { drop(tokio::signal::ctrl_c().await) };
     Ok(axum::serve(listener, app).with_graceful_shutdown(interrupted).await?)
 }

@@ -68,15 +68,12 @@ async fn caches_are_retuned_by_name_and_again_on_reload() {
 
 #[tokio::test(start_paused = true)]
 async fn an_entry_that_matches_no_cache_is_logged() {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let _subscriber = tracing::subscriber::set_default(
-        tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish(),
-    );
+    let log = Log::start(tracing::Level::WARN);
     let backend =
         Backend::from_file(File::new("[caches.usr]\n[caches.rows]").path()).await.unwrap();
     let _rows = backend.cache::<u8, u8>("rows", Policy::ttl(MINUTE));
     tokio::time::sleep(2 * MINUTE).await;
-    let logged = std::fs::read_to_string(log.path()).unwrap();
+    let logged = log.text();
     assert!(logged.contains("usr") && !logged.contains("rows"), "{logged}");
 }
 
@@ -106,6 +103,13 @@ async fn an_error_names_the_file_the_line_and_the_fix() {
         ("redis = \"redis://:hunter2@host\nnamespace = \"a\"".into(), 1, "not valid TOML"),
         ("Namespace = \"a\"".into(), 1, "did you mean `namespace`?"),
         ("redis_timeout = \"0s\"".into(), 1, "must be from 1ms"),
+        ("redis = [\"redis://a\", \"redis://b\"]".into(), 1, "need `cluster` or `sentinel`"),
+        ("redis = \"redis://a\"\ncluster = true\nsentinel = \"m\"".into(), 3, "remove one"),
+        (
+            "redis = \"rediss://a\"\ntls_ca = \"missing.pem\"".into(),
+            2,
+            "`missing.pem` cannot be read",
+        ),
         ("[caches]\nttl = \"1s\"".into(), 2, "a table of its own"),
         ("[caches.a]\nttl = \"0s\"".into(), 2, "must be from 1ms"),
         ("[caches.a]\njitter = 10".into(), 2, "less than 1"),

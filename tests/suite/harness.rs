@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use cache_core::{Backend, Cache, Policy, Value, WaitTimeout};
-use cache_tests::{Proxy, RedisServer};
+use cache_tests::{Cluster, Proxy, RedisServer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -38,7 +38,7 @@ macro_rules! on_both {
 
             #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
             async fn on_redis() {
-                Box::pin(bounded(test(&Fleet::on_redis()))).await;
+                Box::pin(bounded(test(&Fleet::shared()))).await;
             }
         }
     )*};
@@ -59,6 +59,7 @@ macro_rules! on_redis {
 pub enum Fleet {
     InProcess(Backend),
     OnRedis(RedisServer),
+    OnCluster(Cluster),
 }
 
 impl Fleet {
@@ -70,11 +71,22 @@ impl Fleet {
         Self::OnRedis(RedisServer::start())
     }
 
+    /// One server, or a Cluster if `scripts/test-servers` asks for that.
+    pub fn shared() -> Self {
+        match std::env::var_os("TEST_ON_CLUSTER") {
+            Some(_) => Self::OnCluster(Cluster::start(3, false, &[])),
+            None => Self::on_redis(),
+        }
+    }
+
     /// Another node; in the process, there is only one.
     pub async fn node(&self) -> Backend {
         match self {
             Self::InProcess(backend) => backend.clone(),
             Self::OnRedis(redis) => connect(&redis.url()).await,
+            Self::OnCluster(cluster) => {
+                patient().cluster().connect(&cluster.masters[0].url(), "test").await.unwrap()
+            }
         }
     }
 
@@ -114,8 +126,12 @@ impl Fleet {
 /// A busy test machine must not look like an outage.
 const PATIENT: Duration = secs(10);
 
+pub fn patient() -> cache_core::Builder {
+    Backend::builder().redis_timeout(PATIENT)
+}
+
 pub async fn connect(url: &str) -> Backend {
-    Backend::builder().redis_timeout(PATIENT).connect(url, "test").await.unwrap()
+    patient().connect(url, "test").await.unwrap()
 }
 
 pub async fn bounded<F: Future>(test: F) -> F::Output {
@@ -246,5 +262,24 @@ impl Origin {
             caches.iter().flat_map(|cache| (0..n).map(|_| self.spawn_read(cache))).collect();
         tokio::time::sleep(ms(150)).await;
         reads
+    }
+}
+
+/// What a test logs on its own thread, until this is dropped.
+pub struct Log(tempfile::NamedTempFile, #[expect(dead_code)] tracing::subscriber::DefaultGuard);
+
+impl Log {
+    pub fn start(level: tracing::Level) -> Self {
+        // With one subscriber alone, tracing lets any thread decide for all that an event is unwanted.
+        static SECOND: std::sync::OnceLock<tracing::Dispatch> = std::sync::OnceLock::new();
+        SECOND.get_or_init(|| tracing::subscriber::NoSubscriber::new().into());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let subscriber =
+            tracing_subscriber::fmt().with_max_level(level).with_writer(file.reopen().unwrap());
+        Self(file, tracing::subscriber::set_default(subscriber.finish()))
+    }
+
+    pub fn text(&self) -> String {
+        std::fs::read_to_string(self.0.path()).unwrap()
     }
 }

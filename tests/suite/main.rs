@@ -8,5 +8,7 @@ mod engine;
 mod layers;
 mod limiter;
 mod macros;
+mod observing;
 mod preload;
 mod processes;
+mod production;

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use cache_core::adapter::{Hit, Source};
+use cache_core::adapter::{Hit, Outcome, Source};
 use http::header::{AGE, CONTENT_TYPE, Entry, HeaderName, HeaderValue, RETRY_AFTER};
 use http::{Response, StatusCode};
 use http_body::Body;
@@ -81,12 +81,12 @@ where
 }
 
 fn status_of(hit: &Hit<CachedResponse>) -> &'static str {
-    match (hit.source, hit.stale) {
-        (Source::Load, _) => "cache-tower; fwd=miss; collapsed; detail=wait",
-        (Source::StandIn, _) => "cache-tower; fwd=stale; detail=stale_hit",
-        (_, true) => "cache-tower; hit; detail=stale_hit",
-        (Source::Shared, _) => "cache-tower; hit; detail=shared_hit",
-        (Source::Local, _) => "cache-tower; hit; detail=local_hit",
+    match hit.outcome() {
+        Outcome::Wait => "cache-tower; fwd=miss; collapsed; detail=wait",
+        _ if hit.source == Source::StandIn => "cache-tower; fwd=stale; detail=stale_hit",
+        Outcome::StaleHit => "cache-tower; hit; detail=stale_hit",
+        Outcome::SharedHit => "cache-tower; hit; detail=shared_hit",
+        _ => "cache-tower; hit; detail=local_hit",
     }
 }
 

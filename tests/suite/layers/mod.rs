@@ -1,5 +1,6 @@
 //! The layers, with real clients and servers on loopback.
 
+mod admin;
 mod by_key;
 mod grpc;
 mod leaks;

@@ -27,7 +27,7 @@ on_both! {
         let a = Site::of(by_status(&origin).layer(public().backend(fleet.node().await))).await;
         let b = match fleet {
             Fleet::InProcess(_) => a.clone(),
-            Fleet::OnRedis(_) => Site::of(by_status(&origin).layer(public().backend(fleet.node().await))).await,
+            _ => Site::of(by_status(&origin).layer(public().backend(fleet.node().await))).await,
         };
         origin.hold(1);
         let release = async {

@@ -225,7 +225,7 @@ scoped! {
         assert_eq!((fibonacci(30).await, fibonacci_cache().stats().loads), (832_040, 31));
     }
 
-    async fn a_refresh_clones_only_when_it_starts_and_stays_in_the_callers_scope_and_span() {
+    async fn a_refresh_clones_only_when_it_starts_and_stays_in_the_callers_scope() {
         struct Counted(Arc<AtomicUsize>);
 
         impl Clone for Counted {
@@ -236,19 +236,18 @@ scoped! {
         }
 
         #[cached(strategy = "refresh", skip(_argument))]
-        async fn context(_argument: &Counted) -> (bool, Option<String>) {
-            (Backend::scoped().is_some(), tracing::Span::current().metadata().map(|span| span.name().into()))
+        async fn context(_argument: &Counted) -> bool {
+            Backend::scoped().is_some()
         }
 
-        let _subscriber = tracing::subscriber::set_default(tracing_subscriber::fmt().with_test_writer().finish());
         let argument = Counted(Arc::default());
         context(&argument).await;
         context(&argument).await;
         advance(5 * MINUTE).await;
         assert_eq!(argument.0.load(SeqCst), 0);
-        tracing::Instrument::instrument(async { tokio::join!(context(&argument), context(&argument)) }, tracing::info_span!("request")).await;
+        tokio::join!(context(&argument), context(&argument));
         sleep(ms(1)).await;
-        assert_eq!((context(&argument).await, argument.0.load(SeqCst)), ((true, Some("request".into())), 1));
+        assert_eq!((context(&argument).await, argument.0.load(SeqCst)), (true, 1));
     }
 }
 

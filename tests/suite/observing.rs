@@ -1,0 +1,120 @@
+//! Metrics and tracing.
+
+use std::sync::LazyLock;
+
+use cache_core::{Backend, Policy};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tracing::{Instrument, Level};
+
+use crate::harness::*;
+
+static METRICS: LazyLock<PrometheusHandle> =
+    LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
+
+on_redis! {
+    async fn metrics_arrive_by_themselves_and_name_no_key(fleet) {
+        let metrics = &*METRICS;
+        let nodes = [fleet.node().await, fleet.node().await];
+        let [a, b] = nodes.each_ref().map(|node| node.cache::<String, u64>("measured", Policy::negative(|n| *n == 0).capacity(1)));
+        for (cache, key, value) in [(&a, "secret", Ok(0)), (&a, "secret", Ok(0)), (&b, "secret", Ok(0)), (&a, "b", Ok(0)), (&a, "c", Ok(1)), (&a, "c", Err(()))] {
+            let _ = cache.get_or_load(key, async || value).await;
+        }
+        let limiter = nodes[0].limiter("measured", 1).for_key("secret");
+        let _permit = limiter.try_acquire().await.unwrap();
+        limiter.try_acquire().await.unwrap_err();
+        let _queued = tokio::spawn(async move { limiter.acquire(MINUTE).await });
+
+        let expected = [
+            "cache_calls_total{cache=\"measured\",outcome=\"local_hit\"} 1",
+            "cache_calls_total{cache=\"measured\",outcome=\"shared_hit\"} 1",
+            "cache_calls_total{cache=\"measured\",outcome=\"miss\"} 3",
+            "cache_calls_total{cache=\"measured\",outcome=\"pass\"} 1",
+            "cache_loads_total{cache=\"measured\"} 4",
+            "cache_load_duration_seconds_count{cache=\"measured\"} 4",
+            "cache_errors_total{cache=\"measured\",kind=\"load\"} 1",
+            "cache_evictions_total{cache=\"measured\"} 1",
+            "cache_entries{cache=\"measured\"} 2",
+            "cache_permits_held{limit=\"measured\"} 1",
+            "cache_permits_queued{limit=\"measured\"} 1",
+            "cache_permits_refused_total{limit=\"measured\"} 1",
+        ];
+        eventually(async || {
+            tokio::time::sleep(ms(200)).await;
+            let text = metrics.render();
+            expected.iter().all(|expected| text.lines().any(|line| line == *expected))
+        })
+        .await;
+
+        fleet.redis_mut().stop();
+        a.invalidate("secret").await.unwrap_err();
+        cache_core::flush_metrics();
+        let text = metrics.render();
+        // Other tests' backends count towards these too.
+        for name in ["cache_redis_breaker_open ", "cache_invalidations_pending ", "cache_redis_duration_seconds_count "] {
+            assert_ne!(text.lines().find_map(|line| line.strip_prefix(name)).unwrap(), "0", "{name}");
+        }
+        assert!(!text.contains("secret"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_call_has_one_event_with_its_reason_and_each_load_a_span_in_its_callers() {
+    let log = Log::start(Level::TRACE);
+    let policy = Policy::refresh(secs(10), secs(20)).lifetime(|n| (*n > 0).then_some(MINUTE));
+    let cache = Backend::for_tests().cache::<u8, u8>("rows", policy);
+    let read = async |value| {
+        let load = async move || {
+            tokio::task::yield_now().await;
+            tracing::info!("querying");
+            Ok::<_, ()>(value)
+        };
+        cache.get_or_refresh(&1, load).instrument(tracing::info_span!("request")).await.unwrap()
+    };
+    tokio::join!(read(1), read(1));
+    read(1).await;
+    tokio::time::sleep(secs(11)).await;
+    read(1).await;
+    tokio::time::sleep(secs(21)).await;
+    read(0).await;
+    read(0).await;
+
+    let text = log.text().replace('"', "");
+    let outcomes: Vec<_> =
+        text.lines().filter_map(|line| Some(line.split_once("outcome=")?.1)).collect();
+    let expected = [
+        "miss reason=absent",
+        "wait reason=another_load",
+        "local_hit reason=fresh",
+        "stale_hit reason=refreshing",
+        "miss reason=expired",
+        "pass reason=declined",
+    ];
+    assert_eq!(outcomes, expected);
+    let queries: Vec<_> = text.lines().filter(|line| line.contains("querying")).collect();
+    assert!(
+        queries.len() == 4
+            && queries.iter().all(|line| line.contains("request:cache_load{cache=rows"))
+    );
+    assert!(queries[1].contains("refresh=true"));
+}
+
+#[tokio::test]
+async fn an_outage_logs_its_start_and_its_end_and_no_call() {
+    let (mut fleet, log) = (Fleet::on_redis(), Log::start(Level::INFO));
+    let node = fleet.node().await;
+    let cache = node.cache::<u64, u64>("rows", Policy::ttl(MINUTE));
+    fleet.redis_mut().stop();
+    for key in 0..100 {
+        cache.get_or_load(&key, || Origin::new(1).load()).await.unwrap();
+        cache.invalidate(&key).await.unwrap_err();
+    }
+    fleet.redis_mut().restart();
+    eventually(async || node.health().is_healthy()).await;
+    let text = log.text();
+    assert_eq!(
+        ["Redis is down", "Redis is back", "may have been missed", "\n"]
+            .map(|part| text.matches(part).count()),
+        [1, 1, 1, 3],
+        "{text}"
+    );
+}
