@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::backend::Owner;
 #[cfg(feature = "config")]
 pub use crate::config::{Document, Table, Word};
-pub use crate::engine::{Call, Engine, Hit, Refresh, Returns, Source, Step, Ticket};
+pub use crate::engine::{Age, Call, Engine, Hit, Refresh, Returns, Source, Step, Ticket};
 pub use crate::observe::{CacheReport, Console, LimitReport, Outcome, SnapshotReport};
 pub use crate::policy::{Lifetime, Options, Tuning};
 use crate::{Backend, Policy, Value};

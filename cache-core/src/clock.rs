@@ -95,6 +95,17 @@ impl Clock {
         }
     }
 
+    /// An earlier deadline, which is cheaper to check.
+    pub(crate) fn rough(&self, deadline: Instant) -> RoughDeadline {
+        // The kernel's ticks may come late, and at a slightly different rate.
+        const LAG: u64 = 100_000_000;
+        let (coarse, left) = (coarse_nanos(), nanos(deadline - self.now()));
+        RoughDeadline(match self {
+            Self::Counter { .. } => coarse.saturating_add(left - left / 256).saturating_sub(LAG),
+            Self::Tokio { .. } => 0,
+        })
+    }
+
     /// Returns once this clock has reached `deadline`.
     pub(crate) async fn sleep_until(&self, deadline: Instant) {
         const LONGEST_NAP: Duration = Duration::from_secs(86_400);
@@ -119,6 +130,31 @@ impl Clock {
             () = self.sleep_until(deadline) => None,
         }
     }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RoughDeadline(u64);
+
+impl RoughDeadline {
+    /// If this is false, only the [`Clock`] can tell.
+    #[inline(always)]
+    pub(crate) fn is_ahead(self) -> bool {
+        coarse_nanos() < self.0
+    }
+}
+
+/// The time of the kernel's last tick, which costs half as much as the processor's counter.
+#[cfg(target_os = "linux")]
+#[inline(always)]
+fn coarse_nanos() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// No deadline is ever after this.
+#[cfg(not(target_os = "linux"))]
+fn coarse_nanos() -> u64 {
+    u64::MAX
 }
 
 #[cold]

@@ -7,10 +7,11 @@
 //! | 8 | the value's [`shape`], little-endian |
 //! | rest | MessagePack |
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Serialize, Serializer, ser};
 
 use crate::Error;
+use crate::glance::{Glance, glance};
 use crate::key::canonical::{EncodeError, Encoder, Sink};
 
 const FORMAT: u8 = 1;
@@ -84,58 +85,9 @@ fn shape<V: Serialize>(value: &V) -> Result<u64, EncodeError> {
     Ok(encoder.0.0)
 }
 
-/// Whether `value` is a `None`, through any `Arc` or `Box`. It looks no further than the top.
+/// Whether `value` is a `None`, through any `Arc` or `Box`.
 fn is_none<V: Serialize>(value: &V) -> bool {
-    value.serialize(OnlyNone).is_ok()
-}
-
-struct OnlyNone;
-
-macro_rules! reject {
-    ($($method:ident$(<$t:ident>)?($($arg:ty),*) -> $ok:ty;)*) => {$(
-        fn $method$(<$t: Serialize + ?Sized>)?(self, $(_: $arg),*) -> Result<$ok, std::fmt::Error> {
-            Err(std::fmt::Error)
-        }
-    )*};
-}
-
-type Never = ser::Impossible<(), std::fmt::Error>;
-
-impl Serializer for OnlyNone {
-    type Ok = ();
-    type Error = std::fmt::Error;
-    type SerializeSeq = Never;
-    type SerializeTuple = Never;
-    type SerializeTupleStruct = Never;
-    type SerializeTupleVariant = Never;
-    type SerializeMap = Never;
-    type SerializeStruct = Never;
-    type SerializeStructVariant = Never;
-
-    fn serialize_none(self) -> Result<(), std::fmt::Error> {
-        Ok(())
-    }
-
-    reject! {
-        serialize_bool(bool) -> (); serialize_char(char) -> ();
-        serialize_i8(i8) -> (); serialize_i16(i16) -> (); serialize_i32(i32) -> (); serialize_i64(i64) -> ();
-        serialize_u8(u8) -> (); serialize_u16(u16) -> (); serialize_u32(u32) -> (); serialize_u64(u64) -> ();
-        serialize_f32(f32) -> (); serialize_f64(f64) -> ();
-        serialize_str(&str) -> (); serialize_bytes(&[u8]) -> ();
-        serialize_some<T>(&T) -> ();
-        serialize_unit() -> ();
-        serialize_unit_struct(&'static str) -> ();
-        serialize_unit_variant(&'static str, u32, &'static str) -> ();
-        serialize_newtype_struct<T>(&'static str, &T) -> ();
-        serialize_newtype_variant<T>(&'static str, u32, &'static str, &T) -> ();
-        serialize_seq(Option<usize>) -> Never;
-        serialize_tuple(usize) -> Never;
-        serialize_tuple_struct(&'static str, usize) -> Never;
-        serialize_tuple_variant(&'static str, u32, &'static str, usize) -> Never;
-        serialize_map(Option<usize>) -> Never;
-        serialize_struct(&'static str, usize) -> Never;
-        serialize_struct_variant(&'static str, u32, &'static str, usize) -> Never;
-    }
+    glance(value) == Some(Glance::None)
 }
 
 #[cfg(test)]

@@ -37,6 +37,7 @@ mod engine;
 mod error;
 #[doc(hidden)]
 pub mod expansion;
+mod glance;
 mod handle;
 mod invalidation;
 mod key;

@@ -1,6 +1,7 @@
 //! Which backend macros and layers use when they are given none.
 
 use std::any::Any;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use futures::future::Either;
@@ -10,6 +11,9 @@ use crate::InstallError;
 
 /// The process's default, and whether the user chose it.
 static DEFAULT: OnceLock<(Backend, bool)> = OnceLock::new();
+
+/// Most processes never make a scope, and their hits need not look for one.
+static HAS_SCOPES: AtomicBool = AtomicBool::new(false);
 
 tokio::task_local! {
     static SCOPED: Backend;
@@ -51,6 +55,9 @@ impl Backend {
 
     /// Makes this the default inside `future`, though not in the tasks that it spawns.
     pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        if !HAS_SCOPES.load(Relaxed) {
+            HAS_SCOPES.store(true, Relaxed);
+        }
         SCOPED.scope(self.clone(), future)
     }
 }
@@ -67,51 +74,101 @@ pub(crate) fn carry_scope<F: Future>(task: F) -> impl Future<Output = F::Output>
     }
 }
 
-pub(super) type Bound = Arc<dyn Any + Send + Sync>;
+/// A cache of any type.
+pub type Erased = dyn Any + Send + Sync;
+pub(super) type Bound = Arc<Erased>;
 
 /// A function's `static`, which leads to its cache in the current backend.
 ///
-/// It has no type parameter, since a `static` cannot mention `Self`.
-#[derive(Debug, Default)]
-pub struct Site(OnceLock<Bound>);
+/// A method's is [`Erased`], since a `static` cannot mention `Self`. That costs a check of the type.
+#[derive(Debug)]
+pub struct Site<S: ?Sized>(OnceLock<Arc<S>>);
 
-impl Site {
+/// What a [`Site`] stores a `T` as.
+pub trait Stores<T> {
+    fn get(&self) -> Option<&T>;
+    fn wrap(cache: Arc<T>) -> Arc<Self>;
+    fn unwrap(self: Arc<Self>) -> Option<Arc<T>>;
+}
+
+impl<T> Stores<T> for T {
+    #[inline(always)]
+    fn get(&self) -> Option<&T> {
+        Some(self)
+    }
+
+    fn wrap(cache: Arc<T>) -> Arc<T> {
+        cache
+    }
+
+    fn unwrap(self: Arc<T>) -> Option<Arc<T>> {
+        Some(self)
+    }
+}
+
+impl<T: Any + Send + Sync> Stores<T> for Erased {
+    #[inline(always)]
+    fn get(&self) -> Option<&T> {
+        self.downcast_ref()
+    }
+
+    fn wrap(cache: Arc<T>) -> Arc<Self> {
+        cache
+    }
+
+    fn unwrap(self: Arc<Self>) -> Option<Arc<T>> {
+        self.downcast().ok()
+    }
+}
+
+impl<S: ?Sized> Site<S> {
     /// A site that is not bound yet.
+    #[expect(clippy::new_without_default, reason = "it is only ever a `static`")]
     pub const fn new() -> Self {
         Self(OnceLock::new())
     }
 
     /// Lends what the site is bound to. Gives `None` if it is not bound yet.
     #[inline(always)]
-    pub fn peek<T: Any, R>(&'static self, read: impl Fn(&T) -> Option<R>) -> Option<R> {
-        match SCOPED.try_with(|backend| self.peek_in(backend, &read)) {
-            Ok(found) => found,
-            Err(_) => read(self.0.get()?.downcast_ref()?),
-        }
-    }
-
-    #[inline(never)]
-    fn peek_in<T: Any, R>(
-        &'static self,
-        backend: &Backend,
-        read: &impl Fn(&T) -> Option<R>,
-    ) -> Option<R> {
-        read(backend.0.sites.pin().get(&self.id())?.downcast_ref()?)
+    pub fn peek<T: Any, R>(&'static self, read: impl FnOnce(&T) -> Option<R>) -> Option<R>
+    where
+        S: Stores<T>,
+    {
+        // `read` is the whole hit, and is called in one place so that it is compiled once.
+        let scoped = if HAS_SCOPES.load(Relaxed) { bound_in_scope(self.id()) } else { None };
+        read(match &scoped {
+            Some(bound) => bound.as_deref()?.downcast_ref()?,
+            None => S::get(self.0.get()?)?,
+        })
     }
 
     /// What the site is bound to. `make` runs once for each backend, short of a race.
-    pub fn bind<T: Any + Send + Sync>(&'static self, make: impl Fn(&Backend) -> Arc<T>) -> Arc<T> {
+    pub fn bind<T: Any + Send + Sync>(&'static self, make: impl Fn(&Backend) -> Arc<T>) -> Arc<T>
+    where
+        S: Stores<T>,
+    {
         let bound = match Backend::scoped() {
-            Some(backend) => {
-                backend.0.sites.pin().get_or_insert_with(self.id(), || make(&backend)).clone()
-            }
-            None => self.0.get_or_init(|| make(default())).clone(),
+            Some(backend) => backend
+                .0
+                .sites
+                .pin()
+                .get_or_insert_with(self.id(), || make(&backend))
+                .clone()
+                .downcast()
+                .ok(),
+            None => S::unwrap(self.0.get_or_init(|| S::wrap(make(default()))).clone()),
         };
         // The types of a generic impl share the `static`, and `make` refuses them a real cache.
-        bound.downcast().unwrap_or_else(|_| make(&Backend::current()))
+        bound.unwrap_or_else(|| make(&Backend::current()))
     }
 
+    #[inline(always)]
     fn id(&'static self) -> usize {
         std::ptr::from_ref(self).addr()
     }
+}
+
+/// `None` outside a scope.
+fn bound_in_scope(site: usize) -> Option<Option<Bound>> {
+    SCOPED.try_with(|backend| backend.0.sites.pin().get(&site).cloned()).ok()
 }

@@ -18,8 +18,8 @@ use serde::de::DeserializeOwned;
 #[cfg(any(feature = "config", feature = "redis"))]
 pub use self::builder::Builder;
 use self::current::Bound;
-pub use self::current::Site;
 pub(crate) use self::current::carry_scope;
+pub use self::current::{Erased, Site};
 pub(crate) use self::hub::Hub;
 use self::registry::Registry;
 pub(crate) use self::registry::{Identity, Managed, Owner};

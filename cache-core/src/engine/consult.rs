@@ -249,6 +249,8 @@ impl<V: Value> Engine<V> {
     ) -> LocalCopy<V> {
         let trusted_until = self.trusted_until(flight, checked);
         LocalCopy {
+            surely_until: self.clock.rough(times.fresh_until.min(trusted_until)),
+            seen_deaths: u64::MAX.into(),
             value,
             tags: flight.tags.clone(),
             tagger: flight.tagger,

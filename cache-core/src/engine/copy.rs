@@ -1,13 +1,13 @@
 //! A value in the local tier.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::clock::{AtomicInstant, Instant};
-use crate::node::TagSet;
+use crate::clock::{AtomicInstant, Clock, Instant, RoughDeadline};
+use crate::node::{Node, TagSet};
 use crate::observe::Outcome;
 use crate::policy::{Lifetime, Settings};
 use crate::redis::Stored;
+use crate::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 /// The deadlines of a value, which move with it between tiers and never restart.
 #[derive(Clone, Copy)]
@@ -41,11 +41,17 @@ impl Times {
     }
 }
 
+/// What a hit reads comes first, next to the key.
+#[repr(C)]
 pub(super) struct LocalCopy<V> {
+    /// Until then, it is both fresh and trusted.
+    pub(super) surely_until: RoughDeadline,
+    /// The node's count of dead tags when this copy's were last seen alive.
+    pub(super) seen_deaths: AtomicU64,
+    /// Which [`Call::tagged`](super::Call::tagged) it was tagged by.
+    pub(super) tagger: u32,
     pub(super) value: V,
     pub(super) tags: TagSet,
-    /// Which [`Call::tags`](super::Call) it was tagged by.
-    pub(super) tagger: u32,
     pub(super) times: Times,
     /// Past this, Redis must confirm the copy before it is used.
     pub(super) trusted_until: Instant,
@@ -56,9 +62,28 @@ pub(super) struct LocalCopy<V> {
 
 impl<V> LocalCopy<V> {
     /// A caller with tags cannot use a copy that lacks them, since their invalidation missed it.
-    #[inline(always)]
     pub(super) fn serves(&self, tagger: u32) -> bool {
-        (tagger == 0 || tagger == self.tagger) && self.tags.is_alive()
+        self.has_tags_of(tagger) && self.tags.is_alive()
+    }
+
+    #[inline(always)]
+    fn has_tags_of(&self, tagger: u32) -> bool {
+        tagger == 0 || tagger == self.tagger
+    }
+
+    /// Whether it is a hit. Most of the time, neither its tags nor the exact clock need be read.
+    #[inline(always)]
+    pub(super) fn is_fresh_for(&self, tagger: u32, node: &Node) -> bool {
+        self.has_tags_of(tagger)
+            && (self.seen_deaths.load(Relaxed) == node.tags.deaths() || self.check_tags(node))
+            && (self.surely_until.is_ahead()
+                || node.clock.now() < self.times.fresh_until.min(self.trusted_until))
+    }
+
+    #[cold]
+    fn check_tags(&self, node: &Node) -> bool {
+        let deaths = node.tags.deaths();
+        self.tags.is_alive().then(|| self.seen_deaths.store(deaths, Relaxed)).is_some()
     }
 
     pub(super) fn is_spent(&self, now: Instant) -> bool {
@@ -104,6 +129,18 @@ impl Backoff {
     pub(super) fn failed(&self, times: Times, now: Instant) {
         self.not_before.advance(now + self.pause(times));
         self.attempts.store(self.attempts.load(Relaxed).saturating_add(1), Relaxed);
+    }
+}
+
+/// How long ago a value was loaded. Asking reads the clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Age<'a>(pub(super) &'a Clock, pub(super) &'a Instant);
+
+impl Age<'_> {
+    /// The age now.
+    #[inline]
+    pub fn get(self) -> Duration {
+        self.0.now() - *self.1
     }
 }
 

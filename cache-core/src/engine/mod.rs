@@ -30,7 +30,7 @@ use tokio::sync::Semaphore;
 
 pub use self::call::Call;
 use self::copy::LocalCopy;
-pub use self::copy::{Hit, Source};
+pub use self::copy::{Age, Hit, Source};
 use self::flight::Flights;
 pub use self::inspect::{Inspection, Loader, Tier};
 pub use self::read::Step;
@@ -40,9 +40,9 @@ pub use self::ticket::Ticket;
 use crate::backend::Hub;
 use crate::clock::{AtomicInstant, Clock};
 use crate::codec::Codec;
-use crate::key::{Key, KeyRef};
-use crate::local::Local;
-use crate::node::{Listener, News, Pinned, Recent, TagId, Topic};
+use crate::key::{Key, Short, Word};
+use crate::local::{Local, Probe};
+use crate::node::{Listener, News, Node, Pinned, Recent, TagId, Topic};
 use crate::observe::{Count, Counters, Outcome};
 use crate::{ConfigError, Error, Policy, Stats};
 
@@ -64,6 +64,7 @@ impl<V: Clone + Send + Sync + 'static> Value for V {}
 /// One cache on one node, without a key type. See the [module](crate::adapter) for its use.
 pub struct Engine<V> {
     copies: Local<LocalCopy<V>>,
+    node: Arc<Node>,
     clock: Clock,
     stats: Counters,
     name: Arc<str>,
@@ -98,6 +99,7 @@ impl<V: Value> Engine<V> {
         hub.node.remember_tags_for(policy.settings().hold_off);
         let engine = Arc::new(Self {
             copies: Local::new(policy.local_bound()),
+            node: hub.node.clone(),
             clock: hub.node.clock.clone(),
             stats: Counters::default(),
             tag: Pinned::new(&hub.node.tags, &TagId::Cache(name.clone())),
@@ -126,17 +128,43 @@ impl<V: Value> Engine<V> {
         &self,
         key: &Q,
         tagger: u32,
-        read: impl FnOnce(&V, Duration) -> Option<R>,
+        read: impl FnOnce(&V, Age<'_>) -> Option<R>,
     ) -> Option<R> {
-        let found = KeyRef::encode(key, |key| {
-            self.copies.read(key, |copy| {
-                let now = self.clock.now();
-                let fresh =
-                    now < copy.times.fresh_until && now < copy.trusted_until && copy.serves(tagger);
-                if fresh { read(&copy.value, now - copy.times.born) } else { None }
-            })
-        });
-        found.ok().flatten().inspect(|_| self.stats.record(&self.name, Outcome::LocalHit, "fresh"))
+        match Word::of(key) {
+            Some(word) => self.hit_by(word, tagger, read),
+            None => self.hit_encoded(key, tagger, read),
+        }
+    }
+
+    #[inline(never)]
+    fn hit_encoded<Q: Serialize + ?Sized, R>(
+        &self,
+        key: &Q,
+        tagger: u32,
+        read: impl FnOnce(&V, Age<'_>) -> Option<R>,
+    ) -> Option<R> {
+        self.hit_by(Short::new().encode(key, &mut None)?, tagger, read)
+    }
+
+    #[inline(always)]
+    fn hit_by<R>(
+        &self,
+        key: impl Probe,
+        tagger: u32,
+        read: impl FnOnce(&V, Age<'_>) -> Option<R>,
+    ) -> Option<R> {
+        self.copies.read(
+            key,
+            #[inline(always)]
+            |copy| {
+                if !copy.is_fresh_for(tagger, &self.node) {
+                    return None;
+                }
+                let found = read(&copy.value, Age(&self.clock, &copy.times.born))?;
+                self.stats.record(&self.name, Outcome::LocalHit, "fresh");
+                Some(found)
+            },
+        )
     }
 
     /// The cache's name.

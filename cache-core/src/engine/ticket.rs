@@ -115,7 +115,14 @@ impl<V: Value> Ticket<V> {
             note(false);
             poll
         });
-        observe_load(&first.engine().name, tickets.len(), first.is_refresh(), noted).await
+        observe_load(
+            &first.engine().name,
+            &first.engine().clock,
+            tickets.len(),
+            first.is_refresh(),
+            noted,
+        )
+        .await
     }
 
     fn engine(&self) -> &Engine<V> {

@@ -15,7 +15,7 @@ use serde::Serialize;
 pub use self::origin::{Origin, nanos};
 pub use self::store::{Fit, HasEngine, Parts, Store, Whole, element_of, fit};
 pub use self::types::*;
-pub use crate::backend::Site;
+pub use crate::backend::{Erased, Site};
 pub use crate::engine::{Call, Engine, OnTimeout, Returns};
 use crate::engine::{Refresh, Step, Value};
 pub use crate::preload::Preload;

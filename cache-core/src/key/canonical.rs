@@ -38,12 +38,25 @@ pub(super) mod kind {
     pub const END: u8 = 15;
 }
 
+/// A header holds the numbers below this.
+pub(super) const SMALL: u64 = 1 << 56;
+
+#[inline(always)]
+pub(super) fn header(kind: u8, small: u64) -> u64 {
+    small << 8 | u64::from(kind)
+}
+
 /// Where the words go.
 pub(crate) trait Sink {
     /// Whether it builds a key, for which order matters and the width of numbers does not.
     const IS_KEY: bool;
 
     fn push(&mut self, word: u64);
+
+    #[inline(always)]
+    fn extend(&mut self, words: &[[u8; 8]]) {
+        words.iter().for_each(|word| self.push(u64::from_le_bytes(*word)));
+    }
 
     /// How many words it has.
     fn position(&self) -> usize {
@@ -71,12 +84,12 @@ pub(crate) struct Encoder<S>(pub(crate) S);
 impl<S: Sink> Encoder<S> {
     #[inline(always)]
     pub(super) fn header(&mut self, kind: u8, small: u64) {
-        self.0.push(small << 8 | u64::from(kind));
+        self.0.push(header(kind, small));
     }
 
     #[inline(always)]
     fn magnitude(&mut self, narrow: u8, wide: u8, n: u128) {
-        if n < 1 << 56 {
+        if n < SMALL.into() {
             self.header(narrow, n as u64);
         } else {
             self.header(wide, 0);
@@ -85,13 +98,11 @@ impl<S: Sink> Encoder<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn bytes(&mut self, kind: u8, bytes: &[u8]) {
         self.header(kind, bytes.len() as u64);
         let (words, tail) = bytes.as_chunks::<8>();
-        for word in words {
-            self.0.push(u64::from_le_bytes(*word));
-        }
+        self.0.extend(words);
         if !tail.is_empty() {
             self.0.push(match bytes.last_chunk::<8>() {
                 Some(last) => u64::from_le_bytes(*last) >> (64 - 8 * tail.len()),
@@ -109,18 +120,18 @@ impl<S: Sink> Encoder<S> {
     }
 
     /// The name of a type keeps `UserId(1)` apart from `OrgId(1)`.
-    #[inline]
+    #[inline(always)]
     fn name(&mut self, name: &str) {
         self.bytes(kind::NAME, name.as_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn open(&mut self, kind: u8) -> Result<&mut Self, EncodeError> {
         self.header(kind, 0);
         Ok(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn close(&mut self) -> Done {
         self.header(kind::END, 0);
         Ok(())
@@ -193,7 +204,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_bool(self, flag: bool) -> Done {
         self.header(kind::BOOL, flag.into());
         Ok(())
@@ -203,7 +214,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         self.serialize_str(c.encode_utf8(&mut [0; 4]))
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_str(self, text: &str) -> Done {
         self.bytes(kind::STR, text.as_bytes());
         Ok(())
@@ -216,39 +227,39 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_bytes(self, bytes: &[u8]) -> Done {
         self.bytes(kind::BYTES, bytes);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_none(self) -> Done {
         self.open(kind::NONE).map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
         value.serialize(self.open(kind::SOME)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_unit(self) -> Done {
         self.open(kind::UNIT).map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_unit_struct(self, name: &'static str) -> Done {
         self.name(name);
         self.serialize_unit()
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Done {
         self.serialize_newtype_variant(name, index, variant, &())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_newtype_struct<T: Serialize + ?Sized>(
         self,
         name: &'static str,
@@ -258,7 +269,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         value.serialize(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
         self,
         name: &'static str,
@@ -271,7 +282,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         value.serialize(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_seq(self, _: Option<usize>) -> Result<Self, EncodeError> {
         self.open(kind::SEQ)
     }
@@ -290,18 +301,18 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple(self, _: usize) -> Result<Self, EncodeError> {
         self.open(kind::SEQ)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Self, EncodeError> {
         self.name(name);
         self.open(kind::SEQ)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple_variant(
         self,
         name: &'static str,
@@ -318,12 +329,12 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         Ok(self.unordered(kind::MAP))
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_struct(self, name: &'static str, len: usize) -> Result<Self, EncodeError> {
         self.serialize_tuple_struct(name, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_struct_variant(
         self,
         name: &'static str,
@@ -341,13 +352,13 @@ macro_rules! in_order {
             type Ok = ();
             type Error = EncodeError;
 
-            #[inline]
+            #[inline(always)]
             fn $method<T: Serialize + ?Sized>(&mut self, $($field: &'static str,)? value: &T) -> Done {
                 $(self.name($field);)?
                 value.serialize(&mut **self)
             }
 
-            #[inline]
+            #[inline(always)]
             fn end(self) -> Done {
                 self.close()
             }

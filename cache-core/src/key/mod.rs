@@ -4,11 +4,13 @@ pub(crate) mod canonical;
 mod lookup;
 mod parse;
 mod secret;
+mod short;
 #[cfg(test)]
 mod tests;
 mod text;
 
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
+use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
 use serde::Serialize;
@@ -17,12 +19,14 @@ use smallvec::SmallVec;
 use self::canonical::{EncodeError, Encoder, Sink, kind};
 pub use self::lookup::Lookup;
 pub use self::secret::Secret;
+pub(crate) use self::short::Short;
 use crate::Error;
+use crate::glance::{Glance, glance};
 
 /// A key is built on the stack up to this length, 1 KiB. A longer one becomes its digest.
 const MAX_WORDS: usize = 128;
 
-type Buffer = SmallVec<[u64; MAX_WORDS]>;
+pub(crate) type Buffer = SmallVec<[u64; MAX_WORDS]>;
 
 impl Sink for Buffer {
     const IS_KEY: bool = true;
@@ -30,6 +34,11 @@ impl Sink for Buffer {
     #[inline(always)]
     fn push(&mut self, word: u64) {
         SmallVec::push(self, word);
+    }
+
+    #[inline]
+    fn extend(&mut self, words: &[[u8; 8]]) {
+        Extend::extend(self, words.iter().map(|word| u64::from_le_bytes(*word)));
     }
 
     fn position(&self) -> usize {
@@ -87,10 +96,15 @@ impl<'a> KeyRef<'a> {
     #[inline(always)]
     pub(crate) fn from_words(words: &'a [u64]) -> Self {
         let mut hasher = SEED.build_hasher();
-        for word in words {
-            hasher.write_u64(*word);
-        }
+        u64::hash_slice(words, &mut hasher);
         Self { hash: hasher.finish(), words }
+    }
+
+    /// The key as a plain value, if it is one word, as most ids are.
+    #[inline(always)]
+    pub(crate) fn as_word(self) -> Option<Word> {
+        let &[word] = self.words else { return None };
+        Some(Word { hash: self.hash, word: NonZeroU64::new(!word)? })
     }
 
     pub(crate) fn to_key(self) -> Key {
@@ -101,13 +115,40 @@ impl<'a> KeyRef<'a> {
 impl PartialEq for KeyRef<'_> {
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
-        // Keys are a few words long, so this loop beats the call to `memcmp` that `==` makes.
+        if self.words.len() > 8 {
+            return self.words == other.words;
+        }
+        // For a few words, this loop beats the call to `memcmp`.
         self.words.len() == other.words.len()
             && self.words.iter().zip(other.words).all(|(a, b)| a == b)
     }
 }
 
 impl Hash for KeyRef<'_> {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+/// A key of one word.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Word {
+    hash: u64,
+    /// The complement, since no header has every bit set.
+    pub(crate) word: NonZeroU64,
+}
+
+impl Word {
+    /// The key of an integer that fits a header, found without a buffer.
+    #[inline(always)]
+    pub(crate) fn of<Q: Serialize + ?Sized>(key: &Q) -> Option<Self> {
+        let Glance::Natural(n @ ..canonical::SMALL) = glance(key)? else { return None };
+        KeyRef::from_words(&[canonical::header(kind::UINT, n)]).as_word()
+    }
+}
+
+impl Hash for Word {
     #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.hash);

@@ -5,7 +5,10 @@ use serde::Serialize;
 use super::{Key, Secret};
 
 fn key(parts: impl Serialize) -> Key {
-    Key::encode(&parts).unwrap()
+    let key = Key::encode(&parts).unwrap();
+    assert_eq!(super::Short::new().encode(&parts, &mut None).unwrap().to_key(), key);
+    assert!(super::Word::of(&parts).is_none_or(|word| Some(word) == key.borrowed().as_word()));
+    key
 }
 
 #[derive(Serialize)]

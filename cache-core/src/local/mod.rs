@@ -3,11 +3,12 @@
 mod fifo;
 
 use std::hash::{Hash, Hasher};
+use std::num::NonZeroU64;
 
 use papaya::{Equivalent, Guard};
 
 use self::fifo::{Fifo, Queue, Seat};
-use crate::key::{Key, KeyRef, Prehashed};
+use crate::key::{Key, KeyRef, Prehashed, Word};
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 
@@ -24,17 +25,22 @@ pub(crate) struct Local<T> {
     capacity: AtomicU64,
 }
 
+/// The fields of these two are in the order that keeps those of a hit together.
 #[derive(PartialEq, Eq)]
-struct Resident {
-    key: Key,
+#[repr(C)]
+pub(crate) struct Resident {
     seat_number: u64,
+    key: Key,
+    /// The key again if it is one word, so that its hit reads one cache line less.
+    word: Option<NonZeroU64>,
 }
 
+#[repr(C)]
 struct Slot<T> {
     reads: AtomicU8,
     in_main: AtomicBool,
-    weight: u64,
     item: T,
+    weight: u64,
 }
 
 impl<T> Slot<T> {
@@ -50,7 +56,7 @@ impl<T> Local<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn read<R>(&self, key: KeyRef<'_>, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+    pub(crate) fn read<R>(&self, key: impl Probe, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
         let guard = self.map.guard();
         let slot = self.map.get(&key, &guard)?;
         let reads = slot.reads.load(Relaxed);
@@ -95,7 +101,15 @@ impl<T> Local<T> {
         fifo.charge(queue, weight);
         let slot =
             Slot { reads: reads.into(), in_main: (queue == Queue::Main).into(), weight, item };
-        self.map.insert(Resident { key: key.clone(), seat_number }, slot, &guard);
+        self.map.insert(
+            Resident {
+                key: key.clone(),
+                seat_number,
+                word: key.borrowed().as_word().map(|key| key.word),
+            },
+            slot,
+            &guard,
+        );
 
         self.drop_spent(&mut fifo, &guard, &spent);
         let mut evicted = 0;
@@ -147,12 +161,7 @@ impl<T> Local<T> {
         false
     }
 
-    fn unseat(
-        &self,
-        fifo: &mut Fifo,
-        which: &(impl Equivalent<Resident> + Hash),
-        guard: &impl Guard,
-    ) {
+    fn unseat(&self, fifo: &mut Fifo, which: &impl Probe, guard: &impl Guard) {
         if let Some(slot) = self.map.remove(which, guard) {
             fifo.refund(slot.queue(), slot.weight);
         }
@@ -194,6 +203,10 @@ impl<T> Local<T> {
     }
 }
 
+/// What finds an item.
+pub(crate) trait Probe: Equivalent<Resident> + Hash {}
+impl<Q: Equivalent<Resident> + Hash> Probe for Q {}
+
 impl Hash for Resident {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
@@ -212,6 +225,13 @@ impl Equivalent<Resident> for KeyRef<'_> {
     #[inline(always)]
     fn equivalent(&self, resident: &Resident) -> bool {
         *self == resident.key.borrowed()
+    }
+}
+
+impl Equivalent<Resident> for Word {
+    #[inline(always)]
+    fn equivalent(&self, resident: &Resident) -> bool {
+        resident.word == Some(self.word)
     }
 }
 

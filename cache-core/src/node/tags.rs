@@ -11,7 +11,7 @@ use arc_swap::ArcSwap;
 use super::TagId;
 use crate::redis::Remembered;
 use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicBool, Ordering};
+use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub(crate) struct Tag {
     pub(crate) id: TagId,
@@ -23,10 +23,6 @@ impl Tag {
     #[inline(always)]
     pub(crate) fn is_alive(&self) -> bool {
         self.alive.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn kill(&self) {
-        self.alive.store(false, Ordering::SeqCst);
     }
 }
 
@@ -55,7 +51,16 @@ impl TagSet {
 }
 
 #[derive(Default)]
-pub(crate) struct Tags(Mutex<Table>);
+pub(crate) struct Tags {
+    table: Mutex<Table>,
+    /// Raised after each kill. While it stays the same, what was alive still is.
+    deaths: Deaths,
+}
+
+/// Every hit reads this, so it shares its cache line with nothing that is written more often.
+#[derive(Default)]
+#[repr(align(128))]
+struct Deaths(AtomicU64);
 
 #[derive(Default)]
 struct Table {
@@ -65,7 +70,7 @@ struct Table {
 
 impl Tags {
     pub(crate) fn get(&self, id: &TagId) -> Arc<Tag> {
-        let mut table = self.0.lock();
+        let mut table = self.table.lock();
         if let Some(tag) = table.tags.get(id).and_then(Weak::upgrade).filter(|tag| tag.is_alive()) {
             return tag;
         }
@@ -80,12 +85,37 @@ impl Tags {
     }
 
     pub(crate) fn kill(&self, id: &TagId) {
-        let mut table = self.0.lock();
-        let kill = |tag: Weak<Tag>| tag.upgrade().inspect(|tag| tag.kill());
+        let mut table = self.table.lock();
         match id {
-            TagId::All => table.tags.drain().for_each(|(_, tag)| drop(kill(tag))),
-            _ => drop(table.tags.remove(id).and_then(kill)),
+            TagId::All => table
+                .tags
+                .drain()
+                .filter_map(|(_, tag)| tag.upgrade())
+                .for_each(|tag| self.bury(&tag)),
+            _ => table
+                .tags
+                .remove(id)
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|tag| self.bury(&tag)),
         }
+    }
+
+    /// Spares a newer tag of the same name.
+    pub(crate) fn kill_one(&self, tag: &Tag) {
+        let _table = self.table.lock();
+        self.bury(tag);
+    }
+
+    /// The table must be locked, or a second killer could return between the two steps.
+    fn bury(&self, tag: &Tag) {
+        tag.alive.store(false, Ordering::SeqCst);
+        self.deaths.0.fetch_add(1, Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    pub(crate) fn deaths(&self) -> u64 {
+        self.deaths.0.load(Ordering::Acquire)
     }
 }
 

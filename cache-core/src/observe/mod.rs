@@ -13,4 +13,4 @@ pub use self::export::flush_metrics;
 pub(crate) use self::export::watch;
 pub(crate) use self::stats::{Count, Counters};
 pub use self::stats::{Outcome, Stats};
-pub(crate) use self::timer::{Timer, observe_load};
+pub(crate) use self::timer::{observe_load, time_redis_request};

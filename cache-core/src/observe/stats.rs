@@ -146,8 +146,13 @@ impl Counters {
     #[inline(always)]
     fn raise(&self, slot: usize, n: u64) {
         // Only this thread writes to its row, so the addition need not be atomic.
-        let counter = &self.rows.get_or_default().0[slot];
+        let counter = &self.rows.get().unwrap_or_else(|| self.new_row()).0[slot];
         counter.store(counter.load(Relaxed) + n, Relaxed);
+    }
+
+    #[cold]
+    fn new_row(&self) -> &Row {
+        self.rows.get_or_default()
     }
 
     pub(crate) fn add(&self, count: Count, n: u64) {

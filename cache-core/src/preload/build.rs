@@ -114,7 +114,7 @@ impl<V: Value> Build<V> {
     /// Runs `load`, and renews the lease meanwhile.
     async fn watch<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         self.preload.stats.bump(Count::Load);
-        let load = observe_load(&self.preload.name, 1, false, load);
+        let load = observe_load(&self.preload.name, &self.preload.hub.node.clock, 1, false, load);
         self.renewing(load).await.inspect_err(|_| self.preload.stats.bump(Count::LoadError))
     }
 

@@ -10,7 +10,8 @@ use tokio::sync::{Semaphore, watch};
 
 use super::client::{Connection, FromRedisValue, Request};
 use crate::RedisError;
-use crate::observe::Timer;
+use crate::clock::Clock;
+use crate::observe::time_redis_request;
 
 /// Further requests queue here, and their timeout starts when they leave the queue. So a burst of
 /// any size is not mistaken for an outage.
@@ -27,15 +28,17 @@ enum State {
 pub(crate) struct Link {
     state: watch::Sender<State>,
     in_flight: Semaphore,
+    clock: Clock,
     pub(crate) timeout: Duration,
 }
 
 impl Link {
-    pub(super) fn new(timeout: Duration) -> Self {
+    pub(super) fn new(timeout: Duration, clock: Clock) -> Self {
         Self {
             state: watch::Sender::new(State::Reconnecting),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             timeout,
+            clock,
         }
     }
 
@@ -52,10 +55,10 @@ impl Link {
         F: Future<Output = Result<T, RedisError>>,
     {
         let _slot = self.in_flight.acquire().await;
-        let (mut used, timer) = (None, Timer::start());
+        let (mut used, record_time) = (None, time_redis_request(&self.clock));
         let reply = tokio::time::timeout(self.timeout, self.send(send, &mut used)).await;
         if used.is_some() {
-            timer.redis_request();
+            record_time();
         }
         reply.unwrap_or_else(|_| {
             self.replace(used.as_ref(), State::Down(RedisError::Timeout));

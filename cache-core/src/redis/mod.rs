@@ -73,9 +73,9 @@ impl Remote {
         let remote = Arc::new(Self {
             inbox: names.inbox(node.id),
             all: Pinned::new(&node.tags, &TagId::All),
+            link: Link::new(timeout, node.clock.clone()),
             node,
             names,
-            link: Link::new(timeout),
             outbox: Outbox::default(),
             server,
             subscribed: AtomicBool::new(false),

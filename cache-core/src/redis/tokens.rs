@@ -91,7 +91,7 @@ impl Remote {
         let token = self.token(&self.names.tag(&tag.id), need).await?;
         if tag.token.token.lock().replace(token).is_some_and(|old| old.sum != token.sum) {
             // The tag was invalidated unheard, or Redis lost it.
-            tag.kill();
+            self.node.tags.kill_one(tag);
         }
         Ok(token)
     }

@@ -170,9 +170,16 @@ impl Site {
         body.visit_block_mut(&mut function.body.clone());
         let has_self = body.saw_self_type
             || function.args.iter().any(|arg| find_word(&arg.ty, &|word| word == "Self").is_some());
+        let stored = match cached.strategy {
+            _ if has_self || find_word(&output, &|word| word == "Self").is_some() => {
+                quote!(#rt::Erased)
+            }
+            "preload" => quote!(#rt::Preload<#value>),
+            _ => quote!(#rt::Engine<#value>),
+        };
         Ok(Self {
             declare: quote_spanned! {at_result=>
-            static #name: #rt::Site = #rt::Site::new();
+            static #name: #rt::Site<#stored> = #rt::Site::new();
             #rt_at_result::check_value::<#value>();
             },
             bind: quote!(#name.bind(|#backend| #make)),

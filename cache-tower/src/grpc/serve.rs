@@ -119,7 +119,9 @@ where
             && is_one_message(message)
             && let Some((key, who)) = key(&grpc.rules, &head, message)
         {
-            if let Some(response) = engine.hit(&key, TAGGER, |kept, age| Some(replay(kept, age))) {
+            if let Some(response) =
+                engine.hit(&key, TAGGER, |kept, age| Some(replay(kept, age.get())))
+            {
                 return Ok(response);
             }
             let tags = grpc.tagger.as_ref().map_or(Some(Vec::new()), |tagger| tagger(message));

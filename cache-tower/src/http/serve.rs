@@ -63,10 +63,13 @@ fn local_hit<B: Payload>(bound: &Bound<Http>, request: &Parts) -> Option<Respons
     loop {
         let found = bound.engine.hit(&key, Tags::TAGGER, |kept, age| {
             search.suits(kept, &request.headers).then(|| match key.is_special {
-                true => {
-                    conditional::tailor(kept, age, request.method == Method::HEAD, &request.headers)
-                }
-                false => replay(kept, age),
+                true => conditional::tailor(
+                    kept,
+                    age.get(),
+                    request.method == Method::HEAD,
+                    &request.headers,
+                ),
+                false => replay(kept, age.get()),
             })
         });
         if found.is_some() || !search.advance(bound.protocol.max_variants) {

@@ -1,0 +1,72 @@
+//! The key of a hit. Most fit a fixed buffer, which is cheaper to write than one that can grow.
+
+use serde::Serialize;
+
+use super::canonical::{Encoder, Sink};
+use super::{Buffer, KeyRef};
+
+const WORDS: usize = 32;
+
+pub(crate) struct Short(Encoder<Words>);
+
+struct Words {
+    words: [u64; WORDS],
+    /// More than `WORDS` once the key does not fit.
+    len: usize,
+}
+
+impl Sink for Words {
+    const IS_KEY: bool = true;
+
+    #[inline(always)]
+    fn push(&mut self, word: u64) {
+        if let Some(slot) = self.words.get_mut(self.len) {
+            *slot = word;
+        }
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    fn extend(&mut self, words: &[[u8; 8]]) {
+        if let Some(room) = self.words.get_mut(self.len..self.len + words.len()) {
+            room.iter_mut().zip(words).for_each(|(slot, word)| *slot = u64::from_le_bytes(*word));
+        }
+        self.len += words.len();
+    }
+
+    /// Maps and sets are left to the long buffer.
+    fn sort(&mut self, _: &[usize]) {
+        self.len += WORDS + 1;
+    }
+}
+
+impl Short {
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        Self(Encoder(Words { words: [0; WORDS], len: 0 }))
+    }
+
+    /// The key's canonical form, here or else in `long`. `None` if it cannot be serialized.
+    #[inline(always)]
+    pub(crate) fn encode<'a, Q: Serialize + ?Sized>(
+        &'a mut self,
+        key: &Q,
+        long: &'a mut Option<Encoder<Buffer>>,
+    ) -> Option<KeyRef<'a>> {
+        key.serialize(&mut self.0).ok()?;
+        match self.0.0.words.get(..self.0.0.len) {
+            Some(words) => Some(KeyRef::from_words(words)),
+            None => encode_long(key, long),
+        }
+    }
+}
+
+#[inline(never)]
+fn encode_long<'a, Q: Serialize + ?Sized>(
+    key: &Q,
+    long: &'a mut Option<Encoder<Buffer>>,
+) -> Option<KeyRef<'a>> {
+    let encoder = long.insert(Encoder(Buffer::new()));
+    key.serialize(&mut *encoder).ok()?;
+    Some(KeyRef::finish(encoder))
+}
