@@ -21,6 +21,12 @@ impl Command {
         self.0.iter().any(|its| its == word.as_bytes())
     }
 
+    /// Whether its first operation on an entry starts with this letter, as `entry.lua` has them.
+    pub fn is_entry_operation(&self, letter: u8) -> bool {
+        self.0[0].starts_with(b"EVAL")
+            && self.0.get(4).is_some_and(|head| head.starts_with(&[letter, 0, 0, 0, 0]))
+    }
+
     /// Whether it runs a script. A script's second sending, with its source, does not count.
     pub fn is_script(&self) -> bool {
         self.0[0] == b"EVALSHA"

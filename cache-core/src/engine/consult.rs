@@ -136,6 +136,7 @@ impl<V: Value> Engine<V> {
                 max_age,
                 take,
                 have,
+                wants_value: true,
                 history,
             };
             let reply = remote.read(self.address(remote, flight), query).await?;

@@ -88,6 +88,7 @@ impl<V: Value> Engine<V> {
                 max_age: Duration::ZERO,
                 take: Take::Nothing,
                 have: None,
+                wants_value: false,
                 history: &mut History::default(),
             };
             let reply = remote.read(address, query).await?;

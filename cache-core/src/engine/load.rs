@@ -79,7 +79,7 @@ impl<V: Value> Load<V> {
         let (accepted, id) = match self.grant.lease.take() {
             Some(lease) => {
                 let id = lease.id();
-                match lease.fill(&bytes, (!self.held_off).then_some(life)).await {
+                match lease.fill(bytes, (!self.held_off).then_some(life)).await {
                     Ok(accepted) => (accepted, Some(id)),
                     Err(error) => {
                         engine.note_redis_error(&error);

@@ -72,14 +72,23 @@ impl<T: Member> Members<T> {
     fn of_integers(ids: &[u64]) -> Self {
         let (first, last) =
             ids.iter().fold((u64::MAX, 0), |(first, last), id| (first.min(*id), last.max(*id)));
+        Self::within(first, last, ids.len(), ids.iter().copied())
+    }
+
+    /// Leaves out any id that is far outside the bounds.
+    fn within(first: u64, last: u64, count: usize, ids: impl Iterator<Item = u64>) -> Self {
         let words = last.saturating_sub(first) / 64 + 1;
         // Up to about the size of a hash set.
-        if words > 2 * ids.len() as u64 {
-            return Self::Sparse(ids.iter().copied().collect());
+        if words > 2 * count as u64 {
+            let mut sparse = HashSet::with_capacity_and_hasher(count, Default::default());
+            sparse.extend(ids);
+            return Self::Sparse(sparse);
         }
         let mut bits = vec![0_u64; words as usize];
-        for offset in ids.iter().map(|id| id - first) {
-            bits[(offset / 64) as usize] |= 1 << (offset % 64);
+        for offset in ids.map(|id| id.wrapping_sub(first)) {
+            if let Some(word) = bits.get_mut((offset / 64) as usize) {
+                *word |= 1 << (offset % 64);
+            }
         }
         Self::Dense {
             first,
@@ -141,11 +150,13 @@ impl<T: Member> Members<T> {
                 }
             }
         }
-        let mut previous = 0;
-        for id in &mut ids {
-            *id -= std::mem::replace(&mut previous, *id);
+        let (first, last) = (ids.first().copied().unwrap_or(0), ids.last().copied().unwrap_or(0));
+        let (mut gaps, mut previous) = (Vec::with_capacity(ids.len()), first);
+        for id in &ids {
+            // Writing to a `Vec` cannot fail.
+            let _ = rmp::encode::write_uint(&mut gaps, id - std::mem::replace(&mut previous, *id));
         }
-        codec::encode(&("gaps", ids))
+        codec::encode(&Gaps { first, last, count: ids.len() as u64, gaps })
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {
@@ -153,14 +164,30 @@ impl<T: Member> Members<T> {
             let (form, items): (String, _) = codec::decode(bytes)?;
             return (form == "items").then_some(Self::Other(items));
         }
-        let (form, mut ids): (String, Vec<u64>) = codec::decode(bytes)?;
-        let mut previous = 0_u64;
-        for id in &mut ids {
-            previous = previous.checked_add(*id)?;
-            *id = previous;
-        }
-        (form == "gaps").then(|| Self::of_integers(&ids))
+        let Gaps { first, last, count, gaps } = codec::decode(bytes)?;
+        let (count, mut rest, mut id) =
+            (usize::try_from(count).ok().filter(|count| *count <= gaps.len())?, &gaps[..], first);
+        let ids = std::iter::from_fn(|| {
+            let gap = match rest {
+                // In MessagePack, a small number is itself.
+                [small @ ..0x80, ..] => u64::from(*rest.split_off_first().unwrap_or(small)),
+                _ => rmp::decode::read_int(&mut rest).ok()?,
+            };
+            id = id.checked_add(gap)?;
+            Some(id)
+        });
+        Some(Self::within(first, last, count, ids)).filter(|members| members.len() == count)
     }
+}
+
+/// Sorted integers, each as the MessagePack of its distance from the one before.
+#[derive(Serialize, serde::Deserialize)]
+struct Gaps {
+    first: u64,
+    last: u64,
+    count: u64,
+    #[serde(with = "serde_bytes")]
+    gaps: Vec<u8>,
 }
 
 #[cfg(test)]
@@ -185,6 +212,20 @@ mod tests {
             {
                 assert_eq!(members.contains(&probe), expected.contains(&probe));
             }
+        }
+    }
+
+    #[test]
+    fn arbitrary_gaps_never_panic_or_allocate_more_than_their_size_accounts_for() {
+        let mut rng = fastrand::Rng::with_seed(8);
+        for _ in 0..20_000 {
+            let [first, last, count] = [(); 3].map(|()| rng.u64(..) >> rng.u32(..64));
+            let gaps = (0..rng.u8(..20)).map(|_| rng.u8(..)).collect();
+            let bytes = codec::encode(&Gaps { first, last, count, gaps }).unwrap();
+            assert!(
+                allocation_counter::measure(|| drop(Members::<u64>::decode(&bytes))).bytes_max
+                    < 4096
+            );
         }
     }
 

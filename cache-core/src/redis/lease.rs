@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::script::{Request, SETTLE, hex};
+use super::entries::{Op, number_at};
 use super::{Remote, Stamp, Unsent};
 use crate::RedisError;
 use crate::key::Key;
@@ -21,10 +21,11 @@ pub(crate) struct Address {
 
 /// How a load ended without a value to store.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum Ending {
-    Declined,
-    Failed,
-    Abandoned,
+    Declined = b'd',
+    Failed = b'e',
+    Abandoned = b'a',
 }
 
 /// Given back when it is dropped.
@@ -32,8 +33,8 @@ pub(crate) struct Lease {
     remote: Arc<Remote>,
     address: Arc<Address>,
     nonce: u64,
-    /// The nonce alone, until Redis has answered.
-    token: Option<Vec<u8>>,
+    /// The nonce in the lease and its time of issue, once Redis has answered.
+    token: Option<([u8; 8], u64)>,
     /// What to tell Redis on drop; nothing if the lease is settled or another's.
     on_drop: Option<Ending>,
     /// Whether it is another caller's lease too.
@@ -54,8 +55,20 @@ impl Lease {
         }
     }
 
-    pub(super) fn granted(mut self, token: Vec<u8>, shared: bool) -> Self {
-        (self.token, self.shared) = (Some(token), shared);
+    /// A lease that Redis has issued just now, for this request.
+    pub(super) fn issued(self, micros: u64) -> Self {
+        let nonce = self.nonce.to_be_bytes();
+        self.with_token(nonce, micros, false)
+    }
+
+    /// A lease as Redis has it.
+    pub(super) fn granted(self, lease: &[u8], shared: bool) -> Self {
+        let nonce = lease.as_chunks().0.get(2).copied().unwrap_or_default();
+        self.with_token(nonce, number_at(lease, 3).unwrap_or(0), shared)
+    }
+
+    fn with_token(mut self, nonce: [u8; 8], issued: u64, shared: bool) -> Self {
+        (self.token, self.shared) = (Some((nonce, issued)), shared);
         if shared {
             self.on_drop = None;
         } else {
@@ -78,11 +91,11 @@ impl Lease {
         let request = unsent
             .request()
             .arg(address.version)
-            .arg(stamp.text().as_flattened())
-            .hex(lease.nonce)
+            .arg(stamp.packed().as_flattened())
+            .arg(&lease.nonce.to_be_bytes()[..])
             .millis(address.lease);
-        let token = unsent.remote.link.run(&request).await?;
-        Ok(lease.granted(token, false))
+        let granted: Vec<u8> = unsent.remote.link.run(&request).await?;
+        Ok(lease.granted(&granted, false))
     }
 
     /// Identifies the entry that this lease fills.
@@ -92,25 +105,18 @@ impl Lease {
 
     /// Whether the lease is still held.
     pub(crate) async fn renew(&self) -> Result<bool, RedisError> {
-        self.remote.link.run(&self.request("renew").millis(self.address.lease)).await
+        self.settle(self.op(b'n', Lifetime::NONE, self.address.lease)).await
     }
 
     /// Whether the value was stored. Without a lifetime, it only goes to those who wait.
     pub(crate) async fn fill(
         mut self,
-        value: &[u8],
+        value: Vec<u8>,
         lifetime: Option<Lifetime>,
     ) -> Result<bool, RedisError> {
-        let life = lifetime.unwrap_or(Lifetime::NONE);
-        let request = self
-            .announce(if lifetime.is_some() { "fill" } else { "hand" }, lifetime.is_some())
-            .hex(self.nonce)
-            .arg(value)
-            .millis(life.fresh)
-            .millis(life.usable)
-            .millis(life.if_error)
-            .millis(life.total());
-        let stored = self.remote.link.run(&request).await?;
+        let mut op = self.announced(if lifetime.is_some() { b'f' } else { b'h' }, lifetime);
+        op.payload = value;
+        let stored = self.settle(op).await?;
         self.on_drop = None;
         Ok(stored)
     }
@@ -118,9 +124,7 @@ impl Lease {
     /// Ends the lease, and returns once Redis knows. Failing that, Redis is told in the background.
     pub(crate) async fn end(mut self, ending: Ending) {
         self.end_on_drop(ending);
-        if self.on_drop.is_some()
-            && self.remote.link.run::<()>(&self.farewell(ending)).await.is_ok()
-        {
+        if self.on_drop.is_some() && self.settle(self.farewell(ending)).await.is_ok() {
             self.on_drop = None;
         }
     }
@@ -130,28 +134,32 @@ impl Lease {
         self.on_drop = (!self.shared || ending == Ending::Declined).then_some(ending);
     }
 
-    fn request(&self, action: &str) -> Request {
-        let nonce = hex(self.nonce);
-        SETTLE
-            .on(&self.address.redis_key)
-            .arg(self.address.version)
-            .arg(self.token.as_deref().unwrap_or(&nonce))
-            .arg(action)
+    /// Whether the lease was this one's.
+    async fn settle(&self, op: Op) -> Result<bool, RedisError> {
+        const DONE: u64 = 7;
+        Ok(self.remote.operate(op).await?.status == DONE)
     }
 
-    fn announce(&self, action: &str, changes_entry: bool) -> Request {
-        let event = if changes_entry { Event::Changed } else { Event::Released };
-        let notice =
-            self.remote.notice(&event(self.address.cache.clone(), self.address.key.clone()));
-        self.request(action).arg(&self.remote.names.notices).arg(notice)
+    fn op(&self, action: u8, life: Lifetime, key_life: Duration) -> Op {
+        let id = self.nonce.to_be_bytes();
+        let (nonce, issued) = self.token.unwrap_or((id, 0));
+        let op = Op::new(action, &self.address).bytes(&nonce).number(issued).bytes(&id);
+        op.millis(life.fresh).millis(life.usable).millis(life.if_error).millis_as_text(key_life)
     }
 
-    fn farewell(&self, ending: Ending) -> Request {
-        match ending {
-            Ending::Declined => self.announce("decline", true),
-            Ending::Failed => self.announce("fail", false),
-            Ending::Abandoned => self.announce("abandon", false),
-        }
+    fn announced(&self, action: u8, life: Option<Lifetime>) -> Op {
+        let event = if matches!(action, b'f' | b'd') { Event::Changed } else { Event::Released };
+        let life = life.unwrap_or(Lifetime::NONE);
+        let mut op = self.op(action, life, life.total());
+        self.remote.write_notice(
+            &event(self.address.cache.clone(), self.address.key.clone()),
+            &mut op.head,
+        );
+        op
+    }
+
+    fn farewell(&self, ending: Ending) -> Op {
+        self.announced(ending as u8, None)
     }
 }
 
@@ -161,7 +169,10 @@ impl Drop for Lease {
             self.remote.leases.lock().remove(&self.nonce);
         }
         if let Some(ending) = self.on_drop {
-            self.remote.deliver(self.farewell(ending), self.address.lease);
+            let (remote, op, within) =
+                (self.remote.clone(), self.farewell(ending), self.address.lease);
+            self.remote
+                .spawn(async move { remote.persist(within, || remote.operate(op.clone())).await });
         }
     }
 }

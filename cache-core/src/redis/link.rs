@@ -43,18 +43,20 @@ impl Link {
     }
 
     pub(crate) async fn run<T: FromRedisValue>(&self, request: &Request) -> Result<T, RedisError> {
-        self.exchange(|mut connection| async move { connection.send(request).await }).await
+        self.exchange(1, |mut connection| async move { connection.send(request).await }).await
     }
 
-    /// Runs `send` within the timeout, and opens the breaker if that fails.
+    /// Runs `send` within the timeout, and opens the breaker if that fails. It counts as `weight`
+    /// requests.
     pub(super) async fn exchange<T, F>(
         &self,
+        weight: usize,
         send: impl Fn(Connection) -> F,
     ) -> Result<T, RedisError>
     where
         F: Future<Output = Result<T, RedisError>>,
     {
-        let _slot = self.in_flight.acquire().await;
+        let _slot = self.in_flight.acquire_many(weight as u32).await;
         let (mut used, record_time) = (None, time_redis_request(&self.clock));
         let reply = tokio::time::timeout(self.timeout, self.send(send, &mut used)).await;
         if used.is_some() {

@@ -2,6 +2,7 @@
 
 #[cfg_attr(not(feature = "redis"), path = "no_client.rs")]
 mod client;
+mod entries;
 mod invalidate;
 mod lease;
 mod link;
@@ -26,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::client::Server;
+use self::entries::Entries;
 pub(crate) use self::invalidate::Unsent;
 pub(crate) use self::lease::{Address, Ending, Lease};
 use self::link::Link;
@@ -47,6 +49,7 @@ pub(crate) struct Remote {
     pub(crate) names: Names,
     pub(crate) link: Link,
     pub(crate) outbox: Outbox,
+    entries: Entries,
     server: Server,
     inbox: String,
     subscribed: AtomicBool,
@@ -70,7 +73,9 @@ impl Remote {
         timeout: Duration,
     ) -> Result<Arc<Self>, ConnectError> {
         let names = Names::new(namespace, server.database());
+        let (entries, queue) = Entries::new();
         let remote = Arc::new(Self {
+            entries,
             inbox: names.inbox(node.id),
             all: Pinned::new(&node.tags, &TagId::All),
             link: Link::new(timeout, node.clock.clone()),
@@ -95,6 +100,7 @@ impl Remote {
         }
         remote.link.set(connection);
         remote.subscribed.store(subscription.is_ok(), Relaxed);
+        remote.spawn_daemon(remote.clone().send_batches(queue));
         tokio::spawn(Running(remote.clone()).run(subscription.ok()));
         Ok(remote)
     }
@@ -111,16 +117,22 @@ impl Remote {
     /// Sends a request in the background, and keeps trying for as long as it matters.
     pub(crate) fn deliver(self: &Arc<Self>, request: Request, within: Duration) {
         let remote = self.clone();
-        self.spawn(async move {
-            let attempts = async {
-                let mut backoff = Backoff::new();
-                while remote.link.run::<()>(&request).await.is_err() {
-                    backoff.pause().await;
-                    remote.link.up().await;
-                }
-            };
-            let _ = tokio::time::timeout(within, attempts).await;
-        });
+        self.spawn(async move { remote.persist(within, || remote.link.run::<()>(&request)).await });
+    }
+
+    async fn persist<T, F: Future<Output = Result<T, RedisError>>>(
+        &self,
+        within: Duration,
+        attempt: impl Fn() -> F,
+    ) {
+        let attempts = async {
+            let mut backoff = Backoff::new();
+            while attempt().await.is_err() {
+                backoff.pause().await;
+                self.link.up().await;
+            }
+        };
+        let _ = tokio::time::timeout(within, attempts).await;
     }
 
     /// Runs `task` on the backend's runtime until the backend stops. A shutdown does not wait for it.

@@ -19,6 +19,14 @@ impl Script {
     pub(crate) fn on(&self, _: &str) -> Request {
         Request
     }
+
+    pub(crate) fn on_all<'a>(&self, _: impl Iterator<Item = &'a str>) -> Request {
+        Request
+    }
+}
+
+pub(super) fn from_script(text: &str) -> RedisError {
+    RedisError::Refused(text.into())
 }
 
 pub(crate) struct Request;
@@ -46,6 +54,10 @@ impl Never {
     }
 
     pub(super) fn database(&self) -> i64 {
+        match *self {}
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
         match *self {}
     }
 

@@ -20,11 +20,15 @@ impl Remote {
     /// [`FORMAT`], this node's id, and the event in MessagePack.
     pub(crate) fn notice(&self, event: &Event) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(96);
+        self.write_notice(event, &mut bytes);
+        bytes
+    }
+
+    pub(super) fn write_notice(&self, event: &Event, bytes: &mut Vec<u8>) {
         bytes.push(FORMAT);
         bytes.extend(self.node.id.to_le_bytes());
         // This cannot fail, and a notice that was cut short would still be safe.
-        let _ = rmp_serde::encode::write(&mut bytes, event);
-        bytes
+        let _ = rmp_serde::encode::write(bytes, event);
     }
 
     pub(super) async fn subscribe(&self) -> Result<Subscription, crate::RedisError> {
@@ -80,7 +84,7 @@ impl Remote {
         let send = |mut connection: Connection| async move {
             connection.broadcast(&self.inbox, message).await
         };
-        self.link.exchange(send).await.unwrap_or(0)
+        self.link.exchange(1, send).await.unwrap_or(0)
     }
 
     /// Returns when the subscription is dead, though its socket may be open. A beat goes through

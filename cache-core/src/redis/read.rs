@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::client::Fields;
-use super::script::{READ, hex};
+use super::client::Request;
+use super::entries::{Answer, Op, number_at};
 use super::{Address, Ending, Lease, Remote, Stamp};
 use crate::RedisError;
 use crate::clock::Instant;
@@ -28,6 +28,7 @@ pub(crate) struct Query<'a> {
     pub(crate) take: Take,
     /// The id of the copy that this node has.
     pub(crate) have: Option<u64>,
+    pub(crate) wants_value: bool,
     pub(crate) history: &'a mut History,
 }
 
@@ -92,55 +93,62 @@ impl Remote {
     ) -> Result<Reply, RedisError> {
         let history = query.history;
         let lease = (query.take != Take::Nothing).then(|| Lease::requested(self, address));
-        let flags = [
-            if query.only_fresh { b'f' } else { b'u' },
-            b"pls"[query.take as usize],
-            if query.stamp_is_new { b'n' } else { b'o' },
-        ];
-        let request = READ
-            .on(&address.redis_key)
-            .arg(address.version)
-            .arg(query.stamp.map(Stamp::text).as_ref().map_or(&[][..], |text| text.as_flattened()))
-            .arg(&flags[..])
+        let take = if query.stamp.is_some() { b"pls"[query.take as usize] } else { b'a' };
+        let mut op = Op::new(b'r', address)
+            .bytes(&[take, query.only_fresh.into(), query.stamp_is_new.into()])
+            .bytes(query.stamp.map(Stamp::packed).unwrap_or_default().as_flattened())
             .millis(query.max_age)
-            .hex(lease.as_ref().map_or(0, Lease::id))
-            .millis(address.lease)
-            .arg(query.have.map(hex).as_ref().map_or(&[][..], |id| id))
-            .arg(&history.unreadable[..])
-            .arg(history.waiting_since);
-        let sent = self.node.clock.now();
-        let mut fields: Fields = match self.link.run(&request).await {
-            Ok(fields) => fields,
-            Err(error) => {
-                if matches!(error, RedisError::Refused(_) | RedisError::Denied(_)) {
-                    lease.into_iter().for_each(Lease::forget);
-                }
-                return Err(error);
-            }
-        };
+            .number(history.waiting_since)
+            .bytes(&query.have.unwrap_or(0).to_be_bytes())
+            .bytes(&lease.as_ref().map_or(0, Lease::id).to_be_bytes())
+            .millis_as_text(address.lease);
+        op.payload.clone_from(&history.unreadable);
 
-        let (status, now, meta, value) =
-            (fields.number(), fields.number(), fields.bytes(), fields.bytes());
-        let (token, until, ending, invalidated) =
-            (fields.bytes(), fields.number(), fields.bytes(), fields.number());
+        let sent = self.node.clock.now();
+        let Answer { status, micros, mut meta, mut value, lease: holder, ending, invalidated } =
+            match self.operate(op).await {
+                Ok(answer) => answer,
+                Err(error) => {
+                    if matches!(error, RedisError::Refused(_) | RedisError::Denied(_)) {
+                        lease.into_iter().for_each(Lease::forget);
+                    }
+                    return Err(error);
+                }
+            };
+        let now = micros / 1000;
+        let until = holder.as_deref().and_then(|lease| number_at(lease, 4)).unwrap_or(0);
         // Redis's clock is rounded down, so it may be a millisecond later there.
         let local = |time: u64| {
             sent + Duration::from_millis(time.saturating_sub(now + 1))
                 - Duration::from_millis(now.saturating_sub(time))
         };
-        let status = match (status, lease, token) {
-            (2 | 3, Some(lease), Some(token)) => Status::Granted(lease.granted(token, status == 3)),
+        let status = match (status, lease, holder) {
+            (2, Some(lease), None) => Status::Granted(lease.issued(micros)),
+            (2 | 3, Some(lease), Some(holder)) => {
+                Status::Granted(lease.granted(&holder, status == 3))
+            }
             (_, lease, _) => {
                 lease.into_iter().for_each(Lease::forget);
                 match status {
                     1 => Status::Found,
-                    4 => Status::Busy { until: local(until + 2) },
+                    4 => Status::Busy { until: local(until.saturating_add(2)) },
                     6 => Status::Outdated,
                     _ => Status::Missing,
                 }
             }
         };
 
+        if value.is_none()
+            && meta.as_deref().and_then(id_of).is_some_and(|id| Some(id) != query.have)
+            && query.wants_value
+        {
+            // A big value stays out of Lua, which would copy and hash it. It may have changed since.
+            let fields = ['m', 'b'].map(|field| format!("{field}{}", address.version));
+            let request = Request::command("HMGET").arg(&address.redis_key).arg(&fields[..]);
+            let (current, big): (Option<Vec<u8>>, Option<Vec<u8>>) =
+                Box::pin(self.link.run(&request)).await?;
+            (meta, value) = (meta.filter(|meta| Some(meta) == current.as_ref()), big);
+        }
         let news =
             ending.as_ref().filter(|_| history.waiting_since > 0 && ending != history.last_ending);
         let reply = Reply {
@@ -164,18 +172,17 @@ impl Remote {
     }
 }
 
+fn id_of(meta: &[u8]) -> Option<u64> {
+    meta.as_chunks().0.get(2).filter(|_| meta.len() == 56).copied().map(u64::from_be_bytes)
+}
+
 fn parse(meta: &[u8], value: Option<Vec<u8>>, local: impl Fn(u64) -> Instant) -> Option<Stored> {
-    let mut parts = str::from_utf8(meta).ok()?.split(' ');
-    let id = u64::from_str_radix(parts.next()?, 16).ok()?;
-    let mut times = parts.skip(1).map(|part| part.parse().ok());
-    let [born, fresh, usable, if_error] =
-        [times.next()??, times.next()??, times.next()??, times.next()??];
     Some(Stored {
-        id,
-        born: local(born),
-        fresh_until: local(fresh),
-        usable_until: local(usable),
-        if_error: Duration::from_millis(if_error),
+        id: id_of(meta)?,
+        born: local(number_at(meta, 3)?),
+        fresh_until: local(number_at(meta, 4)?),
+        usable_until: local(number_at(meta, 5)?),
+        if_error: Duration::from_millis(number_at(meta, 6)?),
         value,
     })
 }

@@ -26,9 +26,8 @@ macro_rules! script {
 }
 
 pub(super) static PROBE: LazyLock<Script> = script!("scripts/probe.lua");
-pub(crate) static READ: LazyLock<Script> = script!("scripts/read.lua");
 pub(crate) static TOKEN: LazyLock<Script> = script!("scripts/token.lua");
-pub(crate) static SETTLE: LazyLock<Script> = script!("scripts/settle.lua", announces);
+pub(super) static ENTRY: LazyLock<Script> = script!("scripts/entry.lua", announces);
 pub(crate) static INVALIDATE: LazyLock<Script> = script!("scripts/invalidate.lua", announces);
 pub(crate) static LIMIT: LazyLock<Script> = script!("scripts/limit.lua", announces);
 pub(crate) static PRELOAD: LazyLock<Script> = script!("scripts/preload.lua", announces);

@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::Remote;
-use super::script::{TOKEN, hex};
+use super::script::TOKEN;
 use crate::RedisError;
 use crate::clock::Instant;
 use crate::key::local_hash;
@@ -36,8 +36,8 @@ impl Stamp {
         }
     }
 
-    pub(super) fn text(self) -> [[u8; 16]; 2] {
-        [hex(self.newest), hex(self.sum)]
+    pub(super) fn packed(self) -> [[u8; 8]; 2] {
+        [(self.newest as f64).to_be_bytes(), self.sum.to_be_bytes()]
     }
 }
 

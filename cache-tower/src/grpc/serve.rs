@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use cache_core::adapter::{Call, Ticket};
 use futures::TryFutureExt;
-use http::header::CONTENT_TYPE;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderMap, Request, Response, StatusCode};
 use serde::Serialize;
@@ -81,8 +81,10 @@ fn key<'a>(
     message: &'a Bytes,
 ) -> Option<(impl Serialize + use<'a>, Who)> {
     let header = |name: &str| request.headers.get(name).map(|value| RawBytes(value.as_bytes()));
-    let (who, accepted) =
-        (rules.who(request)?, header(ACCEPT_ENCODING).filter(|_| !rules.reads_body));
+    let (who, accepted) = (
+        rules.who(request, request.headers.contains_key(AUTHORIZATION))?,
+        header(ACCEPT_ENCODING).filter(|_| !rules.reads_body),
+    );
     let subtype =
         RawBytes(request.headers.get(CONTENT_TYPE)?.as_bytes().get("application/grpc".len()..)?);
     Some((

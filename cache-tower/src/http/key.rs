@@ -54,8 +54,12 @@ impl<'a> Key<'a> {
         if !is_special && request.method != Method::GET {
             return None;
         }
+        let (mut host, mut is_authorized) = (None, false);
+        // One pass over the headers is faster than looking each of these up.
         for (name, value) in &request.headers {
             match role(name) {
+                Role::Host => host = host.or(Some(value)),
+                Role::Credentials => is_authorized = true,
                 Role::None => {}
                 Role::Special => is_special = true,
                 Role::Length if value == "0" => {}
@@ -65,7 +69,7 @@ impl<'a> Key<'a> {
         let (path, inner_path, query) =
             (original_path(request), request.uri.path(), request.uri.query().unwrap_or_default());
         Some(Self {
-            hosts: Rules::hosts(request)?,
+            hosts: Rules::hosts_with(request, host)?,
             path,
             inner_path: if inner_path == path { "" } else { inner_path },
             query: http
@@ -73,7 +77,7 @@ impl<'a> Key<'a> {
                 .as_deref()
                 .map_or(Cow::Borrowed(query), |names| select(query, names).into()),
             is_https: request.uri.scheme() == Some(&http::uri::Scheme::HTTPS),
-            who: http.rules.who(request)?,
+            who: http.rules.who(request, is_authorized)?,
             slot: 0,
             is_special,
         })
@@ -91,6 +95,8 @@ impl Serialize for Key<'_> {
 }
 
 enum Role {
+    Host,
+    Credentials,
     None,
     Special,
     Length,
@@ -99,7 +105,14 @@ enum Role {
 
 #[inline]
 fn role(name: &HeaderName) -> Role {
-    if name == header::IF_NONE_MATCH || name == header::IF_MODIFIED_SINCE || name == header::RANGE {
+    if name == header::HOST {
+        Role::Host
+    } else if name == header::AUTHORIZATION {
+        Role::Credentials
+    } else if name == header::IF_NONE_MATCH
+        || name == header::IF_MODIFIED_SINCE
+        || name == header::RANGE
+    {
         Role::Special
     } else if name == header::CONTENT_LENGTH {
         Role::Length

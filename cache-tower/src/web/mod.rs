@@ -2,6 +2,7 @@
 
 mod body;
 mod control;
+mod intern;
 mod response;
 mod rules;
 mod status;

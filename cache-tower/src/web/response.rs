@@ -9,6 +9,7 @@ use http::header::{AGE, CONNECTION, HeaderName, HeaderValue};
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use super::intern::stored_value;
 use super::status::{CACHE_STATUS, LOCAL_HIT};
 use super::{CacheControl, RawBytes, list};
 
@@ -152,7 +153,7 @@ fn replayable(headers: &HeaderMap) -> HeaderMap {
         .iter()
         .filter(|(name, _)| !NOT_REPLAYED.contains(&name.as_str()) && !is_hop_by_hop(name.as_str()))
     {
-        let mut copy = HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
+        let mut copy = stored_value(name, value.as_bytes()).unwrap_or_else(|| value.clone());
         copy.set_sensitive(value.is_sensitive());
         kept.append(name, copy);
     }
@@ -200,12 +201,9 @@ impl<'de> Deserialize<'de> for CachedResponse {
         fn fields(fields: Vec<(String, Bytes)>) -> Option<HeaderMap> {
             let mut headers = HeaderMap::new();
             for (name, value) in fields {
-                headers
-                    .try_append(
-                        HeaderName::try_from(name).ok()?,
-                        HeaderValue::from_maybe_shared(value).ok()?,
-                    )
-                    .ok()?;
+                let name = HeaderName::try_from(name).ok()?;
+                let value = stored_value(&name, &value)?;
+                headers.try_append(name, value).ok()?;
             }
             Some(headers)
         }

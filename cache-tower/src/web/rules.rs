@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use cache_core::adapter::Ticket;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, SET_COOKIE};
+use http::header::{CONTENT_LENGTH, HOST, SET_COOKIE};
 use http::request::Parts;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, HeaderValue, Response};
 use serde::{Serialize, Serializer};
 
 use super::{Buffered, CacheBody, CacheControl, CachedResponse, End, Payload, RawBytes};
@@ -82,13 +82,11 @@ impl Rules {
     }
 
     #[inline]
-    pub(crate) fn who(&self, request: &Parts) -> Option<Who> {
+    pub(crate) fn who(&self, request: &Parts, is_authorized: bool) -> Option<Who> {
         match &self.audience {
             Audience::Each(identity) => identity.of(request).map(Who::One),
             Audience::Public if self.allow_authorization => Some(Who::AnyoneAuthorizedOrNot),
-            Audience::Public if request.headers.contains_key(AUTHORIZATION) => {
-                Some(Who::Authorized)
-            }
+            Audience::Public if is_authorized => Some(Who::Authorized),
             Audience::Public => Some(Who::Anyone),
         }
     }
@@ -96,11 +94,16 @@ impl Rules {
     /// The `Host`, and the URI's authority where that is another. A handler may go by either.
     #[inline]
     pub(crate) fn hosts(request: &Parts) -> Option<(&str, &str)> {
+        Self::hosts_with(request, request.headers.get(HOST))
+    }
+
+    #[inline]
+    pub(crate) fn hosts_with<'a>(
+        request: &'a Parts,
+        host: Option<&'a HeaderValue>,
+    ) -> Option<(&'a str, &'a str)> {
         let authority = request.uri.authority().map_or("", |authority| authority.as_str());
-        let host = request
-            .headers
-            .get(HOST)
-            .map_or(Some(authority), |host| str::from_utf8(host.as_bytes()).ok())?;
+        let host = host.map_or(Some(authority), |host| str::from_utf8(host.as_bytes()).ok())?;
         Some((host, if authority == host { "" } else { authority }))
     }
 

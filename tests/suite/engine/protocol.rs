@@ -51,12 +51,12 @@ on_redis! {
     }
 
     async fn a_request_that_is_sent_twice_finds_its_own_lease_and_entry(fleet) {
-        for lost_reply in ["uln", "fill"] {
+        for lost_reply in ["read", "fill"] {
             let (node, proxy) = fleet.proxied().await;
             let (cache, origin) = (node.cache(lost_reply, Policy::ttl(MINUTE)), Origin::new(1));
             cache.get_or_load(&2, || origin.clone().load()).await.unwrap();
             let mut first = true;
-            let is_target = move |command: &cache_tests::Command| command.has(lost_reply) || (lost_reply == "uln" && command.has("ulo"));
+            let is_target = move |command: &cache_tests::Command| command.is_entry_operation(lost_reply.as_bytes()[0]);
             proxy.rule(move |command| if is_target(command) && std::mem::take(&mut first) { Fate::CutAfter } else { Fate::Pass });
             assert_eq!(promptly(origin.read(&cache)).await, Ok(1));
             let stats = cache.stats();
@@ -70,7 +70,7 @@ on_redis! {
         let (deaf, [other]) = (node.cache("rows", policy.clone()), fleet.caches(policy).await);
         let origin = Origin::new(1);
         let old = origin.held_read(&deaf).await;
-        let request = proxy.take_log().into_iter().rfind(|command| command.has("ulo")).unwrap();
+        let request = proxy.take_log().into_iter().rfind(|command| command.is_entry_operation(b'r')).unwrap();
         proxy.pause(Lane::Notices);
         origin.set(2);
         other.invalidate(&1).await.unwrap();
@@ -79,6 +79,30 @@ on_redis! {
         origin.release();
         assert_eq!(old.await.unwrap(), Ok(1));
         assert_eq!((origin.read(&other).await, origin.read(&deaf).await), (Ok(2), Ok(2)));
+    }
+
+    async fn concurrent_operations_share_calls_and_fail_apart(fleet) {
+        let (node, proxy) = fleet.proxied().await;
+        let cache = node.cache::<u64, u64>("rows", Policy::ttl(MINUTE).capacity(0));
+        let read_all = async |keys: u64, value| {
+            futures::future::try_join_all((0..keys).map(async |key| cache.get_or_load(&key, || Origin::new(value).load()).await)).await
+        };
+        read_all(100, 1).await.unwrap();
+        // Only the keys that need a lease fail.
+        fleet.redis().run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+        proxy.take_log();
+        assert_eq!(read_all(200, 2).await.unwrap(), [[1; 100], [2; 100]].concat());
+        assert!(proxy.take_script_count() < 50 && fleet.redis().keys("*rows#*").len() == 100);
+    }
+
+    async fn a_value_may_grow_big_and_shrink_again(fleet) {
+        let [a, b] = fleet.caches::<2, String>(Policy::ttl(ms(300)).stale_if_error(MINUTE)).await;
+        for size in [10, 1 << 20, 10, 1 << 17] {
+            let value = "x".repeat(size);
+            eventually(async || a.get_or_load(&1, async || Ok::<_, ()>(value.clone())).await.as_ref() == Ok(&value)).await;
+            assert_eq!(b.get_or_load(&1, async || Err(())).await, Ok(value));
+            assert_eq!(fleet.redis().run::<usize>(&["HLEN", "test:cache/rows#1"]), 2);
+        }
     }
 
     async fn an_abandoned_request_is_followed_by_a_release(fleet) {

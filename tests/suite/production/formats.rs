@@ -74,6 +74,16 @@ fn dump(redis: &RedisServer) -> Vec<String> {
             );
         } else {
             for (field, value) in redis.run::<Vec<(String, Vec<u8>)>>(&["HGETALL", &key]) {
+                if field == "m0" {
+                    // Its stamp, its id and its times, each of which the file shows apart.
+                    let show = |(at, word): (usize, &[u8; 8])| match at {
+                        1 | 2 => format!("{:016x}", u64::from_be_bytes(*word)),
+                        _ => f64::from_be_bytes(*word).to_string(),
+                    };
+                    let words: Vec<_> = value.as_chunks().0.iter().enumerate().map(show).collect();
+                    lines.push(format!("HSET\t{key}\t{field}\tpacked {}", words.join(" ")));
+                    continue;
+                }
                 let value = if value.iter().all(|byte| (32..127).contains(byte)) {
                     String::from_utf8(value).unwrap()
                 } else {
@@ -87,6 +97,13 @@ fn dump(redis: &RedisServer) -> Vec<String> {
 }
 
 fn bytes_of(word: &str) -> Vec<u8> {
+    if let Some(words) = word.strip_prefix("packed ") {
+        let pack = |(at, word): (usize, &str)| match at {
+            1 | 2 => u64::from_str_radix(word, 16).unwrap().to_be_bytes(),
+            _ => word.parse::<f64>().unwrap().to_be_bytes(),
+        };
+        return words.split(' ').enumerate().flat_map(pack).collect();
+    }
     let Some(digits) = word.strip_prefix("bytes ") else { return word.into() };
     (0..digits.len())
         .step_by(2)

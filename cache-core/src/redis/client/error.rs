@@ -37,16 +37,27 @@ pub(super) fn classify(error: redis::RedisError) -> RedisError {
         }
         None => error.to_string(),
     };
-    let mentions = |words: &[&str]| words.iter().any(|word| text.contains(word));
     match error.kind() {
-        kind if kind == ErrorKind::AuthenticationFailed || mentions(DENIALS) => {
-            RedisError::Denied(text.into())
-        }
-        _ if mentions(&["cluster support disabled"]) => RedisError::Refused(
-            "the server is not in a Cluster; remove the `cluster` option".into(),
-        ),
+        ErrorKind::AuthenticationFailed => RedisError::Denied(text.into()),
         ErrorKind::InvalidClientConfig => RedisError::Refused(text.into()),
-        _ if error.code().is_none() || mentions(OUTAGES) => RedisError::Unreachable(text.into()),
-        _ => RedisError::Refused(text.into()),
+        _ => by_text(&text, error.code().is_some()),
+    }
+}
+
+/// For an error that a script caught.
+pub(crate) fn from_script(text: &str) -> RedisError {
+    by_text(text, true)
+}
+
+fn by_text(text: &str, is_reply: bool) -> RedisError {
+    let mentions = |words: &[&str]| words.iter().any(|word| text.contains(word));
+    if mentions(DENIALS) {
+        RedisError::Denied(text.into())
+    } else if mentions(&["cluster support disabled"]) {
+        RedisError::Refused("the server is not in a Cluster; remove the `cluster` option".into())
+    } else if !is_reply || mentions(OUTAGES) {
+        RedisError::Unreachable(text.into())
+    } else {
+        RedisError::Refused(text.into())
     }
 }

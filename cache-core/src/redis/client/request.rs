@@ -13,9 +13,13 @@ impl Script {
     }
 
     pub(crate) fn on(&self, key: &str) -> Request {
-        let mut cmd = Cmd::with_capacity(16, 256);
-        cmd.arg("EVALSHA").arg(&self.sha).arg(1).arg(key);
-        Request { cmd, source: self.source }
+        self.on_all([key].into_iter())
+    }
+
+    pub(crate) fn on_all<'a>(&self, keys: impl ExactSizeIterator<Item = &'a str>) -> Request {
+        let mut cmd = Cmd::with_capacity(12 + 3 * keys.len(), 256 * keys.len());
+        cmd.arg("EVALSHA").arg(&self.sha).arg(keys.len());
+        keys.fold(Request { cmd, source: self.source }, Request::arg)
     }
 }
 

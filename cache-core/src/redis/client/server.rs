@@ -94,6 +94,10 @@ impl Server {
         self.info.redis_settings().db()
     }
 
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.topology == Topology::Cluster
+    }
+
     /// The seeds and the learned nodes, in a random order.
     fn nodes(&self) -> Vec<ConnectionInfo> {
         let learned = self.learned.lock();
@@ -141,7 +145,7 @@ impl Server {
     }
 
     pub(crate) async fn connect(&self) -> Result<Connection, RedisError> {
-        if self.topology == Topology::Cluster {
+        if self.is_cluster() {
             return promptly(self.connect_to_cluster()).await;
         }
         let config = AsyncConnectionConfig::new()

@@ -3,7 +3,7 @@
 -- ARGV  1 channel, 2 notice
 --       3 how long to remember the time of this invalidation
 --   to take the entry's lease as well: 4 version, 5 stamp, 6 nonce, 7 length of a lease
--- Reply the lease's token, or 1
+-- Reply the lease as entry.lua describes it, or 1
 
 local life, reply = math.max(tonumber(ARGV[3]), tonumber(ARGV[7] or 0)), 1
 if life == 0 then
@@ -20,8 +20,8 @@ else
     end
   end
   if ARGV[4] then
-    reply = ARGV[6] .. time[1] .. time[2]
-    redis.call('HSET', key, 'l' .. ARGV[4], reply .. ' ' .. ARGV[5] .. ' ' .. digits(now + ARGV[7]))
+    reply = struct.pack('>c16c8dd', ARGV[5], ARGV[6], micros, now + ARGV[7])
+    redis.call('HSET', key, 'l' .. ARGV[4], reply)
   end
   redis.call('PEXPIRE', key, life)
 end

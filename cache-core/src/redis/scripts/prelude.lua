@@ -1,9 +1,10 @@
--- Goes in front of every script. Each script touches one key, uses Redis's clock, and is safe to
--- run twice or late. All times are in milliseconds.
+-- Goes in front of every script. On a Cluster, each call touches one key. Each script uses Redis's
+-- clock, and is safe to run twice or late. Times are in milliseconds unless their names say otherwise.
 
 local key = KEYS[1]
 local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local micros = time[1] * 1e6 + time[2]
+local now = math.floor(micros / 1000)
 
 -- Lua would print a large number in exponent form.
 local function digits(n)
@@ -12,7 +13,7 @@ end
 
 -- Makes the key live at least this long.
 local function outlive(life)
-  if redis.call('PTTL', key) < life then
+  if redis.call('PTTL', key) < tonumber(life) then
     redis.call('PEXPIRE', key, life)
   end
 end

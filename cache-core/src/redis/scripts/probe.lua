@@ -3,7 +3,7 @@
 -- A deletion goes first: once a script has written, Redis lets it go on even when out of memory.
 redis.call('DEL', key)
 for _, command in ipairs {
-  {'HGET', ''}, {'HMGET', ''}, {'HKEYS'}, {'HLEN'}, {'HDEL', ''}, {'PTTL'}, {'PERSIST'}, {'PEXPIRE', 1},
+  {'EXISTS'}, {'HGET', ''}, {'HMGET', ''}, {'HKEYS'}, {'HLEN'}, {'HDEL', ''}, {'PTTL'}, {'PERSIST'}, {'PEXPIRE', 1},
   {'ZRANGE', 0, 0}, {'ZRANGEBYSCORE', 0, 0}, {'ZCOUNT', 0, 0}, {'ZSCORE', ''}, {'ZMSCORE', ''},
   {'ZREMRANGEBYSCORE', 0, 0}, {'ZREM', ''}, {'ZADD', 'XX', 0, ''}, {'HSET', '', ''}, {'DEL'},
 } do
