@@ -1,5 +1,6 @@
 //! Monotonic time. Nothing in the crate reads the wall clock.
 
+use std::num::NonZeroU64;
 use std::ops::{Add, Sub};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -100,10 +101,11 @@ impl Clock {
         // The kernel's ticks may come late, and at a slightly different rate.
         const LAG: u64 = 100_000_000;
         let (coarse, left) = (coarse_nanos(), nanos(deadline - self.now()));
-        RoughDeadline(match self {
+        let early = match self {
             Self::Counter { .. } => coarse.saturating_add(left - left / 256).saturating_sub(LAG),
             Self::Tokio { .. } => 0,
-        })
+        };
+        RoughDeadline(NonZeroU64::MIN.saturating_add(early))
     }
 
     /// Returns once this clock has reached `deadline`.
@@ -132,14 +134,15 @@ impl Clock {
     }
 }
 
+/// It is never zero, which lets an `Option` of a copy be told from its first word.
 #[derive(Clone, Copy)]
-pub(crate) struct RoughDeadline(u64);
+pub(crate) struct RoughDeadline(NonZeroU64);
 
 impl RoughDeadline {
     /// If this is false, only the [`Clock`] can tell.
     #[inline(always)]
     pub(crate) fn is_ahead(self) -> bool {
-        coarse_nanos() < self.0
+        coarse_nanos() < self.0.get()
     }
 }
 

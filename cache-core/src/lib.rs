@@ -25,6 +25,7 @@
 //! | cache without macros | [`Cache`] and [`Policy`] |
 //! | hold a large set on every node | [`PreloadedSet`] |
 //! | limit concurrency in the fleet | [`Limiter`], or `#[limited]` |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod adapter;
 mod backend;

@@ -134,6 +134,9 @@ fn literal_duration(value: &Expr) -> Result<Option<Duration>> {
         "write a duration such as \"250ms\", \"30s\" or \"1h 30m\", or a `Duration` expression";
     let Expr::Lit(ExprLit { lit, .. }) = value else { return Ok(None) };
     let Lit::Str(text) = lit else { return Err(Error::new_spanned(value, HELP)) };
+    if text.value().contains('M') {
+        return Err(Error::new_spanned(value, "`M` would be months; for minutes, write `m`"));
+    }
     match humantime::parse_duration(&text.value()) {
         Ok(duration) if duration <= Duration::from_secs(10 * 365 * 86_400) => Ok(Some(duration)),
         Ok(_) => Err(Error::new_spanned(value, "the longest duration is 10 years of 365 days")),

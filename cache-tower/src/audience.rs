@@ -120,11 +120,14 @@ impl Identity {
     }
 }
 
-/// A handler may read any of several values, so they all count. An empty one is no identity.
-fn identify<'a>(kind: &str, name: &str, values: impl Iterator<Item = &'a [u8]>) -> Option<Digest> {
-    let values: SmallVec<[RawBytes<'_>; 2]> = values.map(RawBytes).collect();
-    (!values.is_empty() && values.iter().all(|value| !value.0.is_empty()))
-        .then(|| digest(&(kind, name, &values[..])))?
+/// An empty value is no identity. Nor are several, since a handler may read any of them.
+fn identify<'a>(
+    kind: &str,
+    name: &str,
+    mut values: impl Iterator<Item = &'a [u8]>,
+) -> Option<Digest> {
+    let only = values.next().filter(|value| !value.is_empty() && values.next().is_none())?;
+    digest(&(kind, name, RawBytes(only)))
 }
 
 impl fmt::Debug for Identity {

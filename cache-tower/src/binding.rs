@@ -23,9 +23,11 @@ impl Binding {
         self.0.get_or_init(Backend::current)
     }
 
-    /// This one if it is settled, and otherwise `other`.
-    pub(crate) fn or(&self, other: &Self) -> Self {
-        if self.0.get().is_some() { self.clone() } else { other.clone() }
+    /// Takes the other's backend, unless this one is settled or the other is not.
+    pub(crate) fn follow(&self, other: &Self) {
+        if let Some(backend) = other.0.get() {
+            self.0.get_or_init(|| backend.clone());
+        }
     }
 }
 

@@ -23,6 +23,7 @@ enum State<T> {
 }
 
 impl<T, E> ResponseFuture<T, E> {
+    #[inline(always)]
     pub(crate) fn ready(response: T) -> Self {
         Self(State::Ready(ready(Ok(response))))
     }

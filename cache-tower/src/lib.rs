@@ -22,6 +22,7 @@
 //!
 //! A hit skips the handler and its extractors, so every cached route states its [`Audience`], and
 //! authentication goes outside the cache. [`Routes`] applies all of this from one table.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "admin")]
 mod admin;

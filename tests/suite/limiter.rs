@@ -271,3 +271,13 @@ async fn a_permit_lasts_ten_minutes_by_default() {
     limiter.try_acquire().await.unwrap().lost().await;
     assert_eq!(started.elapsed(), 10 * MINUTE);
 }
+
+on_redis! {
+    async fn a_reset_leaves_permits_with_longer_leases_their_time(fleet) {
+        let operator = fleet.node().await.limiter("partner", 1).lease(ms(100));
+        let _permit = fleet.node().await.limiter("partner", 1).lease(MINUTE).try_acquire().await.unwrap();
+        operator.set_limit(2).await.unwrap();
+        operator.reset_limit().await.unwrap();
+        assert!((50_000..=60_000).contains(&fleet.redis().run::<i64>(&["PTTL", "test:limit/partner"])));
+    }
+}

@@ -306,3 +306,58 @@ async fn decoding_does_not_stall_the_runtime() {
     });
     assert!(fleet.node().await.scope(slow(false)).await.is_ok());
 }
+
+/// It takes `seconds`, and then fails if its origin does.
+#[cached(strategy = "preload", skip(db, seconds))]
+async fn slow(db: &Origin, seconds: u64) -> Loaded {
+    let result = db.clone().load().await;
+    tokio::time::sleep(secs(seconds)).await;
+    result
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_waiter_takes_over_from_a_hung_first_load_and_the_others_let_it_finish() {
+    let (backend, origin) = (cache_core::Backend::for_tests(), Origin::new(1));
+    let call = async |arrival: u64| {
+        tokio::time::sleep(secs(arrival)).await;
+        slow(&origin, if arrival == 0 { 3600 } else { 30 }).await
+    };
+    backend.scope(futures::future::try_join_all((0..10).map(call))).await.unwrap();
+    assert_eq!(origin.loads(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_two_failed_first_loads_the_waiters_load_for_themselves() {
+    let (backend, origin, started) =
+        (cache_core::Backend::for_tests(), Origin::new(1), tokio::time::Instant::now());
+    origin.fail(true);
+    let results =
+        backend.scope(futures::future::join_all((0..20).map(|_| slow(&origin, 10)))).await;
+    assert!(results == [Err(Failure::Origin); 20] && started.elapsed() < secs(40));
+}
+
+on_redis! {
+    async fn rebuilds_that_fail_do_not_prompt_each_other(fleet) {
+        let (nodes, origin) = ([fleet.node().await, fleet.node().await], Origin::new(1));
+        let read_both = async || {
+            for node in &nodes {
+                assert_eq!(node.scope(slow(&origin, 0)).await, Ok(1));
+            }
+        };
+        read_both().await;
+        origin.fail(true);
+        fleet.redis().run::<()>(&["FLUSHALL"]);
+        // A gap in the notices makes each node look.
+        fleet.redis().run::<()>(&["CLIENT", "KILL", "TYPE", "pubsub"]);
+        eventually(async || {
+            read_both().await;
+            origin.loads() > 1
+        })
+        .await;
+        for _ in 0..50 {
+            read_both().await;
+            tokio::time::sleep(ms(5)).await;
+        }
+        assert!(origin.loads() <= 3);
+    }
+}

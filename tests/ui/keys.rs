@@ -42,4 +42,12 @@ async fn batch_of_one(id: u8) -> HashMap<u8, u8> {
     HashMap::from([(id, id)])
 }
 
+#[cached]
+async fn unnamed_generic<T>(_: T) {}
+
+#[cached]
+async fn phantom<T>(id: std::marker::PhantomData<T>) {
+    let _ = id;
+}
+
 fn main() {}

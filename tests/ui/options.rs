@@ -24,6 +24,9 @@ async fn bad_duration() {}
 #[cached(ttl = 30)]
 async fn duration_without_a_unit() {}
 
+#[cached(ttl = "5M")]
+async fn months_for_minutes() {}
+
 #[cached(ttl = "0s")]
 async fn zero_duration() {}
 

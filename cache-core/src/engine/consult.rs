@@ -56,6 +56,7 @@ impl<V: Value> Engine<V> {
                 redis_key: remote.names.entry(&self.name, &flight.key),
                 version: settings.version,
                 lease: settings.lease,
+                max_load: settings.max_load,
             })
         })
     }
@@ -128,7 +129,7 @@ impl<V: Value> Engine<V> {
         // Each round but the last removes one obstacle. More mean that nodes are fighting over the key.
         for _ in 0..5 {
             let stamp = self.stamp(remote, flight, reread).await?;
-            let have = self.copies.peek(&flight.key, |copy| copy.id);
+            let have = self.copies.peek(&flight.key, LocalCopy::id);
             let query = Query {
                 stamp: Some(stamp),
                 stamp_is_new: reread,
@@ -233,9 +234,9 @@ impl<V: Value> Engine<V> {
         checked: Instant,
     ) -> Option<LocalCopy<V>> {
         self.copies.peek(&flight.key, |old| {
-            (old.id == Some(id)).then(|| LocalCopy {
+            (old.id() == Some(id)).then(|| LocalCopy {
                 backoff: old.backoff.duplicate(),
-                ..self.new_copy(flight, old.value.clone(), old.times, old.id, checked)
+                ..self.new_copy(flight, old.value.clone(), old.times, old.id(), checked)
             })
         })
     }
@@ -257,7 +258,7 @@ impl<V: Value> Engine<V> {
             tagger: flight.tagger,
             times,
             trusted_until,
-            id,
+            id: id.and_then(std::num::NonZeroU64::new),
             backoff: Backoff::new(),
         }
     }
@@ -268,6 +269,10 @@ impl<V: Value> Engine<V> {
             Some(_) => checked + flight.policy.settings().local_ttl,
             None => Instant::NEVER,
         }
+    }
+
+    pub(super) fn redis_timeout(&self) -> Duration {
+        self.hub.remote.as_ref().map_or(Duration::ZERO, |remote| remote.link.timeout)
     }
 
     pub(super) fn note_redis_error(&self, error: &RedisError) {

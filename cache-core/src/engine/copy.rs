@@ -1,5 +1,6 @@
 //! A value in the local tier.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::clock::{AtomicInstant, Clock, Instant, RoughDeadline};
@@ -56,11 +57,15 @@ pub(super) struct LocalCopy<V> {
     /// Past this, Redis must confirm the copy before it is used.
     pub(super) trusted_until: Instant,
     /// Which entry in Redis it is a copy of, if any.
-    pub(super) id: Option<u64>,
+    pub(super) id: Option<NonZeroU64>,
     pub(super) backoff: Backoff,
 }
 
 impl<V> LocalCopy<V> {
+    pub(super) fn id(&self) -> Option<u64> {
+        self.id.map(NonZeroU64::get)
+    }
+
     /// A caller with tags cannot use a copy that lacks them, since their invalidation missed it.
     pub(super) fn serves(&self, tagger: u32) -> bool {
         self.has_tags_of(tagger) && self.tags.is_alive()

@@ -16,7 +16,7 @@ use crate::key::{Key, Prehashed};
 use crate::node::{TagId, TagSet};
 use crate::observe::Count;
 use crate::redis::Address;
-use crate::sync::atomic::{AtomicUsize, Ordering::*};
+use crate::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use crate::sync::{Mutex, MutexGuard, thread_local};
 
 const SHARDS: usize = 16;
@@ -32,6 +32,10 @@ pub(super) struct Flight<V> {
     /// When its latest load began, or the flight itself if none has.
     pub(super) last_load: AtomicInstant,
     pub(super) address: OnceLock<Arc<Address>>,
+    /// Whether it has found no value, and so waits for a load or runs one.
+    pub(super) missed: AtomicBool,
+    /// Whether its load has failed. It lasts until Redis has the lease back.
+    pub(super) failed: AtomicBool,
     leaders: AtomicUsize,
     /// The thread that is running its loader at this moment, or zero.
     running_on: AtomicUsize,
@@ -170,6 +174,8 @@ impl<V: Value> Engine<V> {
             checked: AtomicInstant::new(now),
             last_load: AtomicInstant::new(now),
             address: OnceLock::new(),
+            missed: is_refresh.into(),
+            failed: false.into(),
             leaders: AtomicUsize::new(0),
             running_on: AtomicUsize::new(0),
             outcome: OnceLock::new(),

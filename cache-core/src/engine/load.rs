@@ -1,5 +1,6 @@
 //! A load that others wait for: its lease while it runs, and its result when it ends.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::consult::Grant;
@@ -125,6 +126,7 @@ impl<V: Value> Load<V> {
     pub(super) fn fail(mut self: Box<Self>) -> Option<Hit<V>> {
         self.lead.on_drop = Landing::Failed(self.failures.saturating_add(1));
         let Lead { engine, flight, .. } = &self.lead;
+        flight.failed.store(true, Relaxed);
         engine.stats.bump(Count::LoadError);
         if flight.is_refresh {
             tracing::warn!(

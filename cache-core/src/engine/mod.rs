@@ -33,6 +33,7 @@ use self::copy::LocalCopy;
 pub use self::copy::{Age, Hit, Source};
 use self::flight::Flights;
 pub use self::inspect::{Inspection, Loader, Tier};
+pub(crate) use self::read::MAX_FAILURES;
 pub use self::read::Step;
 pub use self::refresh::Refresh;
 pub use self::run::{OnTimeout, Returns};

@@ -1,6 +1,7 @@
 //! A read that found no fresh local copy: who answers it, who loads, and who waits.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::consult::Answer;
@@ -15,7 +16,7 @@ use crate::redis::{Ending, History, Take};
 /// How often a waiter asks Redis again, in case a notice was lost.
 const POLL: Duration = Duration::from_millis(200);
 /// After this many failed loads in a row, waiters stop waiting for each other.
-const MAX_FAILURES: u8 = 2;
+pub(crate) const MAX_FAILURES: u8 = 2;
 
 /// What a caller must do next.
 #[must_use]
@@ -246,7 +247,7 @@ impl<V: Value> Reader<'_, V> {
             return Turn::WouldWait;
         }
         self.reason = "after_waiting";
-        let clock = &self.engine.clock;
+        let (clock, had_failed) = (&self.engine.clock, flight.failed.load(Relaxed));
         loop {
             let lock = self.settings.is_lock();
             match clock
@@ -255,6 +256,8 @@ impl<V: Value> Reader<'_, V> {
             {
                 Some(Landing::Value(hit)) => return self.serve(hit),
                 Some(Landing::Declined) if !lock => return self.load_alone("declined"),
+                // That failure was before this call, so it does not count against it.
+                Some(Landing::Failed(_)) if had_failed => return Turn::Again,
                 Some(Landing::Failed(failures)) => {
                     self.failures = failures.max(self.failures.saturating_add(1));
                     return if self.failures < MAX_FAILURES {
@@ -264,6 +267,12 @@ impl<V: Value> Reader<'_, V> {
                     };
                 }
                 Some(Landing::Declined | Landing::Abandoned) => return Turn::Again,
+                // A look at Redis is not a load, and nobody times out behind one.
+                None if (had_failed || !flight.missed.load(Relaxed))
+                    && clock.now() < self.began + self.engine.redis_timeout() =>
+                {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
                 None if clock.now() >= self.patience(&flight) => {
                     if let Some(turn) = self.give_up(&flight) {
                         return turn;
@@ -291,6 +300,7 @@ impl<V: Value> Reader<'_, V> {
             let notice = engine.hub.node.bell(&engine.name, self.key).notified();
             let (answer, ending) = engine.consult(&flight, false, take, &mut history).await;
             self.failures = self.failures.saturating_add((ending == Some(Ending::Failed)).into());
+            flight.missed.store(!matches!(answer, Answer::Found(_)), Relaxed);
             let declined = ending == Some(Ending::Declined) && !self.settings.is_lock();
             let scattered =
                 ending.is_some() && self.failures >= MAX_FAILURES && !self.settings.is_lock();

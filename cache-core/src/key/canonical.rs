@@ -106,7 +106,7 @@ impl<S: Sink> Encoder<S> {
         if !tail.is_empty() {
             self.0.push(match bytes.last_chunk::<8>() {
                 Some(last) => u64::from_le_bytes(*last) >> (64 - 8 * tail.len()),
-                None => tail.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte)),
+                None => short_word(tail),
             });
         }
     }
@@ -140,6 +140,19 @@ impl<S: Sink> Encoder<S> {
     fn unordered(&mut self, kind: u8) -> Unordered<'_, S> {
         self.header(kind, 0);
         Unordered { encoder: self, starts: SmallVec::new() }
+    }
+}
+
+/// One to seven bytes, padded with zeros. Reads that overlap take the place of a loop.
+#[inline(always)]
+fn short_word(bytes: &[u8]) -> u64 {
+    let at = |index: usize| u64::from(bytes[index]) << (8 * index);
+    match bytes.first_chunk().zip(bytes.last_chunk()) {
+        Some((first, last)) => {
+            u64::from(u32::from_le_bytes(*first))
+                | u64::from(u32::from_le_bytes(*last)) << (8 * (bytes.len() - 4))
+        }
+        None => at(0) | at(bytes.len() / 2) | at(bytes.len() - 1),
     }
 }
 

@@ -172,7 +172,7 @@ fn digest(words: &[u64]) -> blake3::Hash {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     hash: u64,
-    words: SmallVec<[u64; 6]>,
+    words: SmallVec<[u64; 8]>,
 }
 
 impl Key {

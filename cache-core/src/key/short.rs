@@ -28,6 +28,9 @@ impl Sink for Words {
 
     #[inline(always)]
     fn extend(&mut self, words: &[[u8; 8]]) {
+        if let [word] = words {
+            return self.push(u64::from_le_bytes(*word));
+        }
         if let Some(room) = self.words.get_mut(self.len..self.len + words.len()) {
             room.iter_mut().zip(words).for_each(|(slot, word)| *slot = u64::from_le_bytes(*word));
         }

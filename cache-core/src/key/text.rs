@@ -58,7 +58,7 @@ fn write_words(words: &[u64], out: &mut String) -> fmt::Result {
         }
         after_item = !matches!(kind, kind::NAME | kind::SOME | kind::SEQ | kind::MAP);
         match kind {
-            kind::UINT => write!(out, "{small}")?,
+            kind::UINT => out.push_str(itoa::Buffer::new().format(small)),
             kind::NEGATIVE => write!(out, "{}", !i128::from(small))?,
             kind::WIDE_UINT => write!(out, "{}", wide(&mut words)?)?,
             kind::WIDE_NEGATIVE => write!(out, "{}", !(wide(&mut words)? as i128))?,

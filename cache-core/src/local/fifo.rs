@@ -21,12 +21,13 @@ pub(super) enum Queue {
     Main,
 }
 
-/// The seats of removed entries stay in the queues until they reach the front or are swept.
+/// The seats of vacant slots stay in the queues until they reach the front or are swept.
 #[derive(Default)]
 pub(super) struct Fifo {
     seats: [VecDeque<Seat>; 2],
     weights: [u64; 2],
     len: usize,
+    pub(super) vacant: usize,
     issued: u64,
     ghosts: HashSet<u64, Prehashed>,
     ghost_order: VecDeque<u64>,
@@ -88,9 +89,10 @@ impl Fifo {
         }
     }
 
-    /// Drops the seats of removed entries, once they outnumber the others.
+    /// Drops the seats of vacant slots, once they outnumber the others.
     pub(super) fn sweep(&mut self, occupied: impl Fn(Seat) -> bool) {
-        if self.seats[0].len() + self.seats[1].len() > 2 * self.len + 64 {
+        if self.vacant > self.len + 64 {
+            self.vacant = 0;
             for seats in &mut self.seats {
                 seats.retain(|seat| occupied(*seat));
             }

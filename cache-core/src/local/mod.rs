@@ -35,17 +35,32 @@ pub(crate) struct Resident {
     word: Option<NonZeroU64>,
 }
 
+impl Resident {
+    fn new(key: &Key, seat_number: u64) -> Self {
+        Self { seat_number, key: key.clone(), word: key.borrowed().as_word().map(|key| key.word) }
+    }
+}
+
 #[repr(C)]
 struct Slot<T> {
     reads: AtomicU8,
     in_main: AtomicBool,
-    item: T,
+    /// A removed item leaves its slot vacant for a while. If its key left the map each time, a
+    /// key that often comes back would leave a trail that makes the map copy itself.
+    item: Option<T>,
     weight: u64,
 }
 
 impl<T> Slot<T> {
     fn queue(&self) -> Queue {
         if self.in_main.load(Relaxed) { Queue::Main } else { Queue::Small }
+    }
+
+    fn refund(&self, fifo: &mut Fifo) {
+        match self.item {
+            Some(_) => fifo.refund(self.queue(), self.weight),
+            None => fifo.vacant -= 1,
+        }
     }
 }
 
@@ -63,12 +78,12 @@ impl<T> Local<T> {
         if reads < MAX_READS {
             slot.reads.store(reads + 1, Relaxed);
         }
-        read(&slot.item)
+        read(slot.item.as_ref()?)
     }
 
     /// Like [`read`](Self::read), but does not count as a use.
     pub(crate) fn peek<R>(&self, key: &Key, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
-        read(&self.map.get(&key.borrowed(), &self.map.guard())?.item)
+        read(self.map.get(&key.borrowed(), &self.map.guard())?.item.as_ref()?)
     }
 
     /// Adds or replaces an item, and returns how many others it evicted. An item heavier than the
@@ -90,7 +105,7 @@ impl<T> Local<T> {
         let old = self.map.get_key_value(&key.borrowed(), &guard);
         let (seat_number, queue, reads) = match old {
             Some((resident, old)) => {
-                fifo.refund(old.queue(), old.weight);
+                old.refund(&mut fifo);
                 (resident.seat_number, old.queue(), old.reads.load(Relaxed))
             }
             None => {
@@ -99,17 +114,13 @@ impl<T> Local<T> {
             }
         };
         fifo.charge(queue, weight);
-        let slot =
-            Slot { reads: reads.into(), in_main: (queue == Queue::Main).into(), weight, item };
-        self.map.insert(
-            Resident {
-                key: key.clone(),
-                seat_number,
-                word: key.borrowed().as_word().map(|key| key.word),
-            },
-            slot,
-            &guard,
-        );
+        let slot = Slot {
+            reads: reads.into(),
+            in_main: (queue == Queue::Main).into(),
+            weight,
+            item: Some(item),
+        };
+        self.map.insert(Resident::new(key, seat_number), slot, &guard);
 
         self.drop_spent(&mut fifo, &guard, &spent);
         let mut evicted = 0;
@@ -129,7 +140,7 @@ impl<T> Local<T> {
     fn drop_spent(&self, fifo: &mut Fifo, guard: &impl Guard, spent: impl Fn(&T) -> bool) {
         for queue in [Queue::Small, Queue::Small, Queue::Main] {
             let Some(seat) = fifo.front(queue) else { continue };
-            if self.map.get(&seat, guard).is_none_or(|slot| spent(&slot.item)) {
+            if self.map.get(&seat, guard).and_then(|slot| slot.item.as_ref()).is_none_or(&spent) {
                 fifo.pop(queue);
                 self.unseat(fifo, &seat, guard);
             }
@@ -145,7 +156,8 @@ impl<T> Local<T> {
         spent: impl Fn(&T) -> bool,
     ) -> bool {
         let Some(slot) = self.map.get(&seat, guard) else { return false };
-        let (queue, reads, spent) = (slot.queue(), slot.reads.load(Relaxed), spent(&slot.item));
+        let (queue, reads, spent) =
+            (slot.queue(), slot.reads.load(Relaxed), slot.item.as_ref().is_none_or(spent));
         if reads == 0 || spent {
             self.unseat(fifo, &seat, guard);
             if queue == Queue::Small {
@@ -161,25 +173,40 @@ impl<T> Local<T> {
         false
     }
 
-    fn unseat(&self, fifo: &mut Fifo, which: &impl Probe, guard: &impl Guard) {
+    fn unseat(&self, fifo: &mut Fifo, which: &Seat, guard: &impl Guard) {
         if let Some(slot) = self.map.remove(which, guard) {
-            fifo.refund(slot.queue(), slot.weight);
+            slot.refund(fifo);
         }
     }
 
     pub(crate) fn remove(&self, key: &Key) {
         let guard = self.map.guard();
-        if self.map.contains_key(&key.borrowed(), &guard) {
-            let mut fifo = self.fifo.lock();
-            self.unseat(&mut fifo, &key.borrowed(), &guard);
-            fifo.sweep(|seat| self.map.contains_key(&seat, &guard));
-        }
+        let occupied = || {
+            self.map.get_key_value(&key.borrowed(), &guard).filter(|(_, slot)| slot.item.is_some())
+        };
+        // The first look spares most calls the lock.
+        let Some((mut fifo, (resident, old))) =
+            occupied().and_then(|_| Some((self.fifo.lock(), occupied()?)))
+        else {
+            return;
+        };
+        old.refund(&mut fifo);
+        fifo.vacant += 1;
+        let (reads, in_main) = (old.reads.load(Relaxed).into(), old.in_main.load(Relaxed).into());
+        self.map.insert(
+            Resident::new(key, resident.seat_number),
+            Slot { reads, in_main, item: None, weight: 0 },
+            &guard,
+        );
+        fifo.sweep(|seat| {
+            self.map.remove_if(&seat, |_, slot| slot.item.is_none(), &guard).is_err()
+        });
     }
 
     pub(crate) fn clear(&self) {
         let guard = self.map.guard();
         let mut fifo = self.fifo.lock();
-        if fifo.len() > 0 {
+        if fifo.len() + fifo.vacant > 0 {
             self.map.clear(&guard);
             *fifo = Fifo::default();
             drop(fifo);
@@ -193,7 +220,12 @@ impl<T> Local<T> {
     }
 
     pub(crate) fn keys(&self, most: usize) -> Vec<Key> {
-        self.map.pin().keys().take(most).map(|resident| resident.key.clone()).collect()
+        let map = self.map.pin();
+        map.iter()
+            .filter(|(_, slot)| slot.item.is_some())
+            .take(most)
+            .map(|(resident, _)| resident.key.clone())
+            .collect()
     }
 
     /// The number of items, and their weight.
@@ -279,7 +311,7 @@ mod tests {
                 }
                 let (len, weight) = local.size();
                 assert!(weight <= 500);
-                assert_eq!(len, local.map.len() as u64);
+                assert_eq!(len as usize + local.fifo.lock().vacant, local.map.len());
             }
         });
     }
@@ -295,6 +327,20 @@ mod tests {
             let evicted: u64 = (1000..11_000).map(|n| local.insert(&key(n), n, 1, |_| false)).sum();
             assert_eq!(evicted, 9950);
             assert!((0..50).all(|n| get(&local, n) == Some(n)));
+        });
+    }
+
+    #[test]
+    fn vacant_slots_never_outnumber_the_others_by_much() {
+        explore(1, || {
+            let local = Local::new(1_000_000);
+            for n in 0..10_000 {
+                local.insert(&key(n), n, 1, |_| false);
+                if n >= 100 {
+                    local.remove(&key(n));
+                }
+            }
+            assert!(local.size().0 == 100 && local.map.len() <= 265);
         });
     }
 

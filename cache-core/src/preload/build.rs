@@ -3,15 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+
 use super::store::LEASE;
 use super::{Loaded, Preload, off_thread};
-use crate::engine::{Returns, Value};
+use crate::engine::{MAX_FAILURES, Returns, Value};
 use crate::observe::{Count, Outcome, observe_load};
 use crate::{Error, LoadError};
 
 /// How often a caller who waits for the first load asks Redis again, in case a notice was lost.
 const POLL: Duration = Duration::from_millis(200);
-/// After this long, it takes the lease from a first load that may be hung.
+/// After this long, one caller on the node takes the lease from a first load that may be hung. Each
+/// time doubles it, so that a load that is merely slow gets to finish.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 /// The lease, on this node and in Redis. Dropping it gives it back, with whatever was written.
@@ -21,6 +25,9 @@ pub(crate) struct Build<V: Value> {
     token: Option<String>,
     /// Whether Redis may hold something of this build.
     in_redis: bool,
+    /// This node's snapshot when the build began.
+    replaces: Option<u64>,
+    ended: CancellationToken,
 }
 
 impl<V: Value> Preload<V> {
@@ -36,13 +43,13 @@ impl<V: Value> Preload<V> {
         if !build.lease(true).await.map_err(Error::Redis)? {
             return Err(Error::Superseded.into());
         }
-        let value = build.watch(load).await.map_err(LoadError::Origin)?;
+        let value = self.run(load).await.map_err(LoadError::Origin)?;
         Ok(build.publish(value).await?)
     }
 
     /// The snapshot. If no node has one, one caller in the fleet runs `load`.
     pub(crate) async fn get<R: Returns<V>>(self: &Arc<Self>, load: impl Future<Output = R>) -> R {
-        let impatient_at = self.hub.node.clock.now() + PATIENCE;
+        let failures = self.state.lock().failures;
         let (mut outcome, mut reason) = (Outcome::SharedHit, "fresh");
         let build = loop {
             let changed = self.changed.notified();
@@ -51,7 +58,11 @@ impl<V: Value> Preload<V> {
                 self.stats.record(&self.name, outcome, reason);
                 return R::from_result(Ok(loaded.value.clone()));
             }
-            let force = self.fault.is_some() || self.hub.node.clock.now() >= impatient_at;
+            if self.state.lock().failures >= failures + u64::from(MAX_FAILURES) {
+                self.stats.record(&self.name, Outcome::Pass, "loads_failing");
+                return R::from_result(self.run(async { load.await.into_result() }).await);
+            }
+            let force = self.fault.is_some() || self.has_lost_patience();
             // Without Redis, each node loads for itself.
             if let Some(mut build) = self.start(force)
                 && build.lease(force).await.unwrap_or(true)
@@ -62,7 +73,7 @@ impl<V: Value> Preload<V> {
             let _ = tokio::time::timeout(POLL, changed).await;
         };
         self.stats.record(&self.name, Outcome::Miss, "absent");
-        let value = match build.watch(async { load.await.into_result() }).await {
+        let value = match self.run(async { load.await.into_result() }).await {
             Ok(value) => value,
             Err(error) => return R::from_result(Err(error)),
         };
@@ -74,11 +85,31 @@ impl<V: Value> Preload<V> {
     pub async fn rebuild<R: Returns<V>>(self: Arc<Self>, load: impl Future<Output = R>) {
         if let Some(mut build) = self.start(false)
             && build.lease(false).await == Ok(true)
-            && let Some(value) =
-                build.watch(async { load.await.into_result().map_err(drop) }).await.ok()
         {
-            build.publish_or_keep(value).await;
+            self.state.lock().last_rebuild = Some(self.hub.node.clock.now());
+            if let Ok(value) = self.run(async { load.await.into_result().map_err(drop) }).await {
+                build.publish_or_keep(value).await;
+            }
         }
+    }
+
+    fn has_lost_patience(&self) -> bool {
+        let (now, mut state) = (self.hub.node.clock.now(), self.state.lock());
+        let (since, takeovers) = state.waiting.get_or_insert((now, 0));
+        let has_lost = now >= *since + PATIENCE * (1 << (*takeovers).min(8));
+        if has_lost {
+            (*since, *takeovers) = (now, *takeovers + 1);
+        }
+        has_lost
+    }
+
+    async fn run<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        self.stats.bump(Count::Load);
+        observe_load(&self.name, &self.hub.node.clock, 1, false, load).await.inspect_err(|_| {
+            self.stats.bump(Count::LoadError);
+            let mut state = self.state.lock();
+            (state.failures, state.waiting) = (state.failures + 1, None);
+        })
     }
 
     /// Takes this node's lease, from another build only by `force`.
@@ -86,7 +117,14 @@ impl<V: Value> Preload<V> {
         let mut state = self.state.lock();
         (force || state.building.is_none()).then(|| {
             let id = *state.building.insert(self.hub.node.nonce());
-            Build { preload: self.clone(), id, token: None, in_redis: false }
+            Build {
+                preload: self.clone(),
+                id,
+                token: None,
+                in_redis: false,
+                replaces: self.version(),
+                ended: CancellationToken::new(),
+            }
         })
     }
 }
@@ -108,30 +146,23 @@ impl<V: Value> Build<V> {
             store.request(if force { "seize" } else { "take" }, &format!("{:016x}", self.id));
         self.token = store.run(request.arg(unreadable)).await?.token;
         self.in_redis = self.token.is_some();
-        Ok(self.in_redis)
-    }
-
-    /// Runs `load`, and renews the lease meanwhile.
-    async fn watch<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        self.preload.stats.bump(Count::Load);
-        let load = observe_load(&self.preload.name, &self.preload.hub.node.clock, 1, false, load);
-        self.renewing(load).await.inspect_err(|_| self.preload.stats.bump(Count::LoadError))
-    }
-
-    async fn renewing<F: Future>(&self, work: F) -> F::Output {
-        let renewals = async {
-            while let Some((store, token)) = self.preload.store.as_ref().zip(self.token.as_ref()) {
-                tokio::time::sleep(LEASE / 3).await;
-                // A lease that is lost shows when the build writes.
-                let _ = store.run(store.request("renew", token)).await;
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            output = work => output,
-            never = renewals => never,
+        if let Some(token) = &self.token {
+            // In a task of its own, since a loader may compute for long without yielding.
+            let (remote, renewal) = (store.remote.clone(), store.request("renew", token));
+            store.remote.spawn_daemon(
+                self.ended
+                    .clone()
+                    .run_until_cancelled_owned(async move {
+                        loop {
+                            tokio::time::sleep(LEASE / 3).await;
+                            // A lease that is lost shows when the build writes.
+                            let _ = remote.link.run::<()>(&renewal).await;
+                        }
+                    })
+                    .map(drop),
+            );
         }
+        Ok(self.in_redis)
     }
 
     async fn publish(mut self, value: V) -> Result<(), Error> {
@@ -163,12 +194,12 @@ impl<V: Value> Build<V> {
             .as_deref()
             .ok_or(crate::RedisError::Unreachable("the lease could not be taken".into()))?;
         let (encode, value) = (preload.codec.encode, loaded.clone());
-        let bytes = self.renewing(off_thread(move || encode(&value.value))).await;
+        let bytes = off_thread(move || encode(&value.value)).await;
         store
             .upload(token, &bytes.ok_or(Error::Value("its `Serialize` panicked".into()))??)
             .await?;
         // No check of Redis may come between the publishing and this node's own swap.
-        let _syncing = self.renewing(preload.syncing.lock()).await;
+        let _syncing = preload.syncing.lock().await;
         let clears = preload.state.lock().clears;
         store.publish(token, self.id).await?;
         self.in_redis = false;
@@ -178,16 +209,20 @@ impl<V: Value> Build<V> {
             .ok_or(Error::Superseded)
     }
 
-    /// Swaps the snapshot in on this node alone, if the build still has this node's lease.
+    /// Swaps the snapshot in on this node alone, if the build still has this node's lease and no newer
+    /// snapshot has come from Redis.
     fn install(&self, loaded: Arc<Loaded<V>>) -> Result<(), Error> {
         let allowed = self.preload.fault.is_none()
-            && self.preload.swap(Some(loaded), |state| state.building == Some(self.id));
+            && self.preload.swap(Some(loaded), |state| {
+                state.building == Some(self.id) && self.preload.version() == self.replaces
+            });
         allowed.then_some(()).ok_or(Error::Superseded)
     }
 }
 
 impl<V: Value> Drop for Build<V> {
     fn drop(&mut self) {
+        self.ended.cancel();
         self.preload.state.lock().building.take_if(|building| *building == self.id);
         match &self.preload.store {
             Some(store) if self.in_redis => store.abandon(self.id),

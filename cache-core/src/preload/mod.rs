@@ -66,6 +66,11 @@ struct State {
     clears: u64,
     /// A snapshot in Redis that this code cannot decode.
     unreadable: Option<u64>,
+    /// How many loads have failed on this node.
+    failures: u64,
+    /// Since when callers have waited for a first load, and how often one has been taken over.
+    waiting: Option<(Instant, u32)>,
+    last_rebuild: Option<Instant>,
 }
 
 impl Backend {
@@ -153,6 +158,10 @@ impl<V: Value> Preload<V> {
         self.current.load_full()
     }
 
+    fn version(&self) -> Option<u64> {
+        self.current.load().as_ref().map(|loaded| loaded.version)
+    }
+
     /// Whether Redis has lost the snapshot. Of the callers who could rebuild it, one is told so.
     #[inline]
     pub(crate) fn take_missing(&self) -> bool {
@@ -194,11 +203,13 @@ impl<V: Value> Preload<V> {
                 if state.cleared && state.published.is_none() {
                     self.swap(None, uncleared);
                 }
-                self.missing.store(self.current.load().is_some(), Relaxed);
+                // Without a pause, nodes whose rebuilds fail would prompt each other for ever.
+                let (last, pause) = (self.state.lock().last_rebuild, *self.local_ttl.1.lock());
+                let is_due = last.is_none_or(|last| self.hub.node.clock.now() >= last + pause);
+                self.missing.store(is_due && self.current.load().is_some(), Relaxed);
                 return Ok(());
             };
-            if self.current.load().as_ref().is_some_and(|loaded| loaded.version == published.build)
-            {
+            if self.version() == Some(published.build) {
                 return Ok(());
             }
             let loaded = match store.download(published).await? {
@@ -228,10 +239,11 @@ impl<V: Value> Preload<V> {
 
     /// Replaces this node's snapshot if `allowed`, and says whether it did.
     fn swap(&self, loaded: Option<Arc<Loaded<V>>>, allowed: impl FnOnce(&State) -> bool) -> bool {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         if !allowed(&state) {
             return false;
         }
+        state.waiting = None;
         let arrived = loaded.is_some();
         let old = self.current.swap(loaded);
         self.missing.store(false, Relaxed);

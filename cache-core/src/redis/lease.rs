@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::entries::{Op, number_at};
 use super::{Remote, Stamp, Unsent};
 use crate::RedisError;
+use crate::clock::Instant;
 use crate::key::Key;
 use crate::node::Event;
 use crate::policy::Lifetime;
@@ -17,6 +18,7 @@ pub(crate) struct Address {
     pub(crate) redis_key: String,
     pub(crate) version: u32,
     pub(crate) lease: Duration,
+    pub(crate) max_load: Duration,
 }
 
 /// How a load ended without a value to store.
@@ -28,13 +30,23 @@ pub(crate) enum Ending {
     Abandoned = b'a',
 }
 
+type Token = ([u8; 8], u64);
+
+/// What the backend knows of a lease that one of its callers holds.
+pub(super) struct Held {
+    address: Arc<Address>,
+    token: Option<Token>,
+    since: Instant,
+    renewed: Instant,
+}
+
 /// Given back when it is dropped.
 pub(crate) struct Lease {
     remote: Arc<Remote>,
     address: Arc<Address>,
     nonce: u64,
     /// The nonce in the lease and its time of issue, once Redis has answered.
-    token: Option<([u8; 8], u64)>,
+    token: Option<Token>,
     /// What to tell Redis on drop; nothing if the lease is settled or another's.
     on_drop: Option<Ending>,
     /// Whether it is another caller's lease too.
@@ -72,7 +84,10 @@ impl Lease {
         if shared {
             self.on_drop = None;
         } else {
-            self.remote.leases.lock().insert(self.nonce, self.address.clone());
+            let now = self.remote.node.clock.now();
+            let held =
+                Held { address: self.address.clone(), token: self.token, since: now, renewed: now };
+            self.remote.leases.lock().insert(self.nonce, held);
         }
         self
     }
@@ -105,6 +120,8 @@ impl Lease {
 
     /// Whether the lease is still held.
     pub(crate) async fn renew(&self) -> Result<bool, RedisError> {
+        let now = self.remote.node.clock.now();
+        self.remote.leases.lock().entry(self.nonce).and_modify(|held| held.renewed = now);
         self.settle(self.op(b'n', Lifetime::NONE, self.address.lease)).await
     }
 
@@ -141,10 +158,7 @@ impl Lease {
     }
 
     fn op(&self, action: u8, life: Lifetime, key_life: Duration) -> Op {
-        let id = self.nonce.to_be_bytes();
-        let (nonce, issued) = self.token.unwrap_or((id, 0));
-        let op = Op::new(action, &self.address).bytes(&nonce).number(issued).bytes(&id);
-        op.millis(life.fresh).millis(life.usable).millis(life.if_error).millis_as_text(key_life)
+        settlement(action, &self.address, self.nonce, self.token, life, key_life)
     }
 
     fn announced(&self, action: u8, life: Option<Lifetime>) -> Op {
@@ -163,6 +177,20 @@ impl Lease {
     }
 }
 
+fn settlement(
+    action: u8,
+    address: &Arc<Address>,
+    id: u64,
+    token: Option<Token>,
+    life: Lifetime,
+    key_life: Duration,
+) -> Op {
+    let id = id.to_be_bytes();
+    let (nonce, issued) = token.unwrap_or((id, 0));
+    let op = Op::new(action, address).bytes(&nonce).number(issued).bytes(&id);
+    op.millis(life.fresh).millis(life.usable).millis(life.if_error).millis_as_text(key_life)
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
         if self.token.is_some() {
@@ -179,13 +207,37 @@ impl Drop for Lease {
 
 impl Remote {
     pub(crate) fn holds_lease(&self, address: &Address) -> bool {
-        self.leases.lock().values().any(|held| held.redis_key == address.redis_key)
+        self.leases.lock().values().any(|held| held.address.redis_key == address.redis_key)
+    }
+
+    /// A load renews its own lease, but cannot while it computes or blocks without yielding.
+    pub(super) async fn renew_neglected_leases(&self) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            let (now, mut renewals) = (self.node.clock.now(), Vec::new());
+            for (nonce, Held { address, token, since, renewed }) in self.leases.lock().iter_mut() {
+                if now > *renewed + address.lease / 2
+                    && now + address.lease / 2 < *since + address.max_load
+                {
+                    *renewed = now;
+                    renewals.push(self.operate(settlement(
+                        b'n',
+                        address,
+                        *nonce,
+                        *token,
+                        Lifetime::NONE,
+                        address.lease,
+                    )));
+                }
+            }
+            futures::future::join_all(renewals).await;
+        }
     }
 
     pub(super) fn abandon_leases(self: &Arc<Self>) {
         let leases = std::mem::take(&mut *self.leases.lock());
-        for (nonce, address) in leases {
-            let mut twin = Lease::requested(self, &address);
+        for (nonce, held) in leases {
+            let mut twin = Lease::requested(self, &held.address);
             twin.nonce = nonce;
         }
     }

@@ -56,7 +56,7 @@ pub(crate) struct Remote {
     /// Rings when the master has changed.
     moved: Notify,
     all: Pinned,
-    leases: Mutex<HashMap<u64, Arc<Address>>>,
+    leases: Mutex<HashMap<u64, lease::Held, foldhash::fast::RandomState>>,
     runtime: Handle,
     /// Work that a shutdown waits for.
     errands: TaskTracker,
@@ -182,6 +182,7 @@ impl Running {
             () = remote.listen(subscription) => {}
             () = remote.supervise() => {}
             () = remote.follow_master() => {}
+            () = remote.renew_neglected_leases() => {}
             () = remote.retry_invalidations() => {}
         }
     }

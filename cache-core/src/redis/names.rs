@@ -1,7 +1,5 @@
 //! The names of keys and channels. Each is `NAMESPACE:KIND/REST`, and no two things share one.
 
-use std::fmt::Write;
-
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::key::Key;
@@ -34,7 +32,11 @@ impl Names {
 
     pub(crate) fn key(&self, kind: &str, name: &str, key: Option<&Key>) -> String {
         let mut text = String::with_capacity(96);
-        let _ = write!(text, "{}:{kind}/{}", self.namespace, utf8_percent_encode(name, IN_NAMES));
+        text.extend(
+            [&self.namespace, ":", kind, "/"]
+                .into_iter()
+                .chain(utf8_percent_encode(name, IN_NAMES)),
+        );
         if let Some(key) = key {
             text.push('#');
             key.write_text(&mut text);

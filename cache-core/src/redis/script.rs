@@ -16,9 +16,8 @@ macro_rules! script {
         LazyLock::new(|| {
             Script::new(concat!(
                 include_str!("scripts/prelude.lua"),
-                "local function main(announce)\n",
+                "local reply, notices\n",
                 include_str!($file),
-                "end\n",
                 include_str!("scripts/announce.lua"),
             ))
         })

@@ -75,6 +75,18 @@ impl<'a> Key<'a> {
         if let Some(extra) = parts.get(MAX_PARTS) {
             return Err(part::too_many(extra.span));
         }
+        if given.name("cache").is_none() {
+            let unnamed = function.args.iter().filter(|arg| arg.bindings.is_empty());
+            let hidden = unnamed.filter_map(|arg| generic_word(function, &arg.ty));
+            let mut hidden = hidden
+                .chain(parts.iter().filter_map(|part| phantom_word(function, part.ty.as_ref()?)));
+            if let Some(word) = hidden.next() {
+                let message = format!(
+                    "the key may not tell one `{word}` from another; give it a cache of its own with `cache = EXPR`"
+                );
+                return Err(Error::new_spanned(word, message));
+            }
+        }
         let batch = given.value("batch").map(|ids| batch(function, ids, &mut parts)).transpose()?;
         let templates = given.value("tags").map_or(Ok(Vec::new()), tags::templates)?;
         Ok(Self { function, parts, batch, templates })
@@ -198,6 +210,28 @@ pub(super) fn generic_word(function: &Function, tokens: impl ToTokens) -> Option
         .chain(generics.const_params().map(|param| &param.ident))
         .collect();
     find_word(tokens, &|word| word == "impl" || names.contains(&word))
+}
+
+/// A type parameter that need not show in the value, as in `Id<T>` or `PhantomData<T>`.
+fn phantom_word(function: &Function, ty: &Type) -> Option<Ident> {
+    const CONTAINERS: &str = "Arc BTreeMap BTreeSet Box Cow HashMap HashSet Option Range RangeInclusive Rc Secret Vec VecDeque";
+    struct Find<'a>(&'a Function, Option<Ident>);
+    impl VisitMut for Find<'_> {
+        fn visit_type_path_mut(&mut self, path: &mut syn::TypePath) {
+            if let Some(last) = path
+                .path
+                .segments
+                .last()
+                .filter(|last| !CONTAINERS.split(' ').any(|name| last.ident == name))
+            {
+                self.1 = self.1.take().or(generic_word(self.0, &last.arguments));
+            }
+            syn::visit_mut::visit_type_path_mut(self, path);
+        }
+    }
+    let mut find = Find(function, None);
+    find.visit_type_mut(&mut ty.clone());
+    find.1
 }
 
 /// Binds a pattern's variables to references into `borrowed`, for keys, tags and `store_if`.

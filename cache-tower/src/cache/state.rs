@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use cache_core::adapter::{Engine, disable};
-use cache_core::{Backend, Policy, Stats, Value};
+use cache_core::{Backend, Policy, Stats, Strategy, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -49,6 +49,7 @@ pub struct Bound<P: Protocol> {
     pub(crate) protocol: P,
     pub(crate) engine: Arc<Engine<P::Value>>,
     pub(crate) backend: Backend,
+    pub(crate) is_lock: bool,
 }
 
 pub struct Shared<P: Protocol> {
@@ -90,11 +91,12 @@ impl<P: Protocol> Shared<P> {
             );
             policy = disable(policy);
         }
+        let is_lock = policy.strategy() == Strategy::Lock;
         let engine = match name {
             Some(name) => Engine::named(&backend, &name, policy),
             None => Engine::unclaimed(&backend, &default_name, policy),
         };
-        Arc::new(Bound { route: route.into(), protocol, engine, backend })
+        Arc::new(Bound { route: route.into(), protocol, engine, backend, is_lock })
     }
 
     pub(crate) fn stats(&self) -> Stats {

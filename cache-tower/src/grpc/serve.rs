@@ -131,6 +131,7 @@ where
                 (
                     Call::new(&key)
                         .tagged(TAGGER, tags.iter().chain([&method_tag(head.uri.path())]))
+                        .store_if(bound.may_lead(&head, who))
                         .may_time_out(true),
                     who,
                 )
@@ -172,6 +173,9 @@ where
         if grpc.rules.reads_body && !ticket.is_uncached() {
             request.headers_mut().remove(ACCEPT_ENCODING);
         }
+        if !ticket.is_pass() {
+            bound.note_loading(request.extensions_mut());
+        }
         if ticket.is_refresh() {
             // The caller has its answer, so its deadline no longer applies.
             request.headers_mut().remove("grpc-timeout");
@@ -200,7 +204,7 @@ where
             let is_unary = if code == Code::Ok { is_one_message(&body) } else { body.is_empty() };
             if is_unary
                 && grpc.keeps.contains(&code)
-                && Rules::is_shareable(who, &head.headers, &control)
+                && Rules::is_shareable(who, &head.headers, &control, false)
                 && !control.no_store
                 && !control.no_cache
             {

@@ -48,7 +48,7 @@ pub(super) struct Key<'a> {
 
 impl<'a> Key<'a> {
     /// `None` for a request that the cache must stay out of.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(request: &'a Parts, http: &Http) -> Option<Self> {
         let mut is_special = request.method == Method::HEAD;
         if !is_special && request.method != Method::GET {
@@ -85,12 +85,19 @@ impl<'a> Key<'a> {
 }
 
 impl Serialize for Key<'_> {
-    #[inline]
+    #[inline(always)]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self { hosts: (host, authority), path, inner_path, query, is_https, who, slot, .. } =
             self;
-        (host, path, query, who, 2 * slot + u32::from(*is_https), inner_path, authority)
-            .serialize(serializer)
+        let flags = 2 * slot + u32::from(*is_https);
+        // Most keys are short, which makes them fast, and easy for an operator to read.
+        if *who != Who::Anyone || flags != 0 || !inner_path.is_empty() || !authority.is_empty() {
+            (host, path, query, who, flags, inner_path, authority).serialize(serializer)
+        } else if query.is_empty() {
+            (host, path).serialize(serializer)
+        } else {
+            (host, path, query).serialize(serializer)
+        }
     }
 }
 

@@ -36,6 +36,7 @@ where
         let http = &bound.protocol;
         let mut expired = None;
         if !ticket.is_pass() {
+            bound.note_loading(request.extensions_mut());
             // The response is for everyone who waits, so it must be whole.
             for name in [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE] {
                 request.headers_mut().remove(name);
@@ -92,7 +93,7 @@ where
             }
         };
         let is_unchanged = !ticket.is_pass()
-            && matches!(loaded, Loaded::Value(_))
+            && !matches!(loaded, Loaded::Failed)
             && conditional::is_unchanged(&headers, &response);
         (Ok(if is_unchanged { conditional::not_modified(response) } else { response }), loaded)
     }
@@ -113,7 +114,7 @@ impl Judge<'_> {
     fn head(&self, status: StatusCode, headers: &HeaderMap) -> Option<Terms> {
         let control = CacheControl::of(headers);
         if !self.http.keeps.status(status)
-            || !Rules::is_shareable(self.who, headers, &control)
+            || !Rules::is_shareable(self.who, headers, &control, self.http.keeps == Keeps::Rfc)
             || is_stream(headers)
         {
             return None;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cache_core::adapter::{Call, Hit, Step};
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, Response, header};
+use http_body::Body;
 
 use super::key::Key;
 use super::load::Fetch;
@@ -17,13 +18,13 @@ use crate::{CacheBody, CachedResponse, ResponseFuture};
 impl<S, R, B> Serve<S, Request<R>> for Http
 where
     S: Origin<R, B> + tower::Service<Request<R>, Response = Response<B>>,
-    R: Send + 'static,
+    R: Body + Send + 'static,
     B: Payload,
 {
     type Response = Response<CacheBody<B>>;
     type Error = S::Error;
 
-    #[inline]
+    #[inline(always)]
     fn serve(
         shared: &Shared<Self>,
         inner: &S,
@@ -34,7 +35,7 @@ where
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn serve<S, R, B>(
     bound: &Arc<Bound<Http>>,
     inner: impl FnOnce() -> S,
@@ -43,37 +44,69 @@ pub(crate) fn serve<S, R, B>(
 ) -> ResponseFuture<Response<CacheBody<B>>, S::Error>
 where
     S: Origin<R, B>,
-    R: Send + 'static,
+    R: Body + Send + 'static,
     B: Payload,
 {
-    match local_hit(bound, &head) {
-        Some(response) => ResponseFuture::ready(response),
-        None if head.method.is_safe() => {
-            ResponseFuture::within(&bound.backend, read(bound.clone(), inner(), head, body))
-        }
-        None => {
-            ResponseFuture::within(&bound.backend, write::write(bound.clone(), inner(), head, body))
+    // A response is large, so it is made in the place that it is returned from.
+    let mut hit = None;
+    if is_empty(&body)
+        && let Some(key) = &mut Key::new(&head, &bound.protocol)
+    {
+        local_hit(bound, key, &head, &mut hit);
+    }
+    hit.unwrap_or_else(|| forward(bound, inner(), head, body))
+}
+
+/// A request's body is not in the key, and no header need announce it.
+#[inline(always)]
+fn is_empty(body: &impl Body) -> bool {
+    body.is_end_stream() || body.size_hint().exact() == Some(0)
+}
+
+#[inline(never)]
+fn forward<S, R, B>(
+    bound: &Arc<Bound<Http>>,
+    inner: S,
+    head: Parts,
+    body: R,
+) -> ResponseFuture<Response<CacheBody<B>>, S::Error>
+where
+    S: Origin<R, B>,
+    R: Body + Send + 'static,
+    B: Payload,
+{
+    match head.method.is_safe() {
+        true => ResponseFuture::within(&bound.backend, read(bound.clone(), inner, head, body)),
+        false => {
+            ResponseFuture::within(&bound.backend, write::write(bound.clone(), inner, head, body))
         }
     }
 }
 
-#[inline]
-fn local_hit<B: Payload>(bound: &Bound<Http>, request: &Parts) -> Option<Response<CacheBody<B>>> {
-    let (mut key, mut search) = (Key::new(request, &bound.protocol)?, Search::default());
+#[inline(always)]
+fn local_hit<B: Payload, E>(
+    bound: &Bound<Http>,
+    key: &mut Key<'_>,
+    request: &Parts,
+    hit: &mut Option<ResponseFuture<Response<CacheBody<B>>, E>>,
+) {
+    let mut search = Search::default();
     loop {
-        let found = bound.engine.hit(&key, Tags::TAGGER, |kept, age| {
-            search.suits(kept, &request.headers).then(|| match key.is_special {
-                true => conditional::tailor(
-                    kept,
-                    age.get(),
-                    request.method == Method::HEAD,
-                    &request.headers,
-                ),
-                false => replay(kept, age.get()),
+        let found = bound.engine.hit(&*key, Tags::TAGGER, |kept, age| {
+            search.suits(kept, &request.headers).then(|| {
+                *hit = Some(ResponseFuture::ready(match key.is_special {
+                    true => conditional::tailor(
+                        kept,
+                        age.get(),
+                        request.method == Method::HEAD,
+                        &request.headers,
+                    ),
+                    false => replay(kept, age.get()),
+                }));
             })
         });
         if found.is_some() || !search.advance(bound.protocol.max_variants) {
-            return found;
+            return;
         }
         key.slot = search.slot;
     }
@@ -87,11 +120,11 @@ async fn read<S, R, B>(
 ) -> Result<Response<CacheBody<B>>, S::Error>
 where
     S: Origin<R, B>,
-    R: Send + 'static,
+    R: Body + Send + 'static,
     B: Payload,
 {
     let is_rfc = bound.protocol.keeps == Keeps::Rfc;
-    let (step, who) = match begin(&bound, &head).await {
+    let (step, who) = match begin(&bound, &head, is_empty(&body)).await {
         Some(begun) => begun,
         None => (bound.engine.pass(), Who::Anyone),
     };
@@ -115,12 +148,18 @@ where
 }
 
 /// Finds the request's slot. `None` if it has none.
-async fn begin(bound: &Bound<Http>, request: &Parts) -> Option<(Step<CachedResponse>, Who)> {
+async fn begin(
+    bound: &Bound<Http>,
+    request: &Parts,
+    is_empty: bool,
+) -> Option<(Step<CachedResponse>, Who)> {
     let http = &bound.protocol;
-    let (mut key, mut search) = (Key::new(request, http)?, Search::default());
-    let (tags, is_rfc) = (http.tags.of(key.path)?, http.keeps == Keeps::Rfc);
+    let (mut key, mut search) = (Key::new(request, http).filter(|_| is_empty)?, Search::default());
+    let (tags, is_rfc) =
+        (http.tags.of(key.path).into_iter().collect::<Option<Vec<_>>>()?, http.keeps == Keeps::Rfc);
     // The origin's answer to these is not the whole response, or is not to be kept.
-    let only_reads = request.method == Method::HEAD
+    let only_reads = !bound.may_lead(request, key.who)
+        || request.method == Method::HEAD
         || request.headers.contains_key(header::RANGE)
         || (is_rfc && CacheControl::of(&request.headers).no_store);
     loop {

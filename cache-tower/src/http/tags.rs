@@ -51,16 +51,16 @@ impl Tags {
             parameters.push(name.to_owned());
             Some(String::new())
         });
+        let mut router = matchit::Router::new();
+        if !parameters.is_empty() && !self.templates.is_empty() {
+            router.insert(route, ()).map_err(|error| error.to_string())?;
+            self.route = Some(Arc::new(router));
+        }
         for template in &self.templates {
             fill(template, |name| parameters.iter().any(|known| known == name).then(String::new)).map_err(|name| {
                 let known = if parameters.is_empty() { "it has none".into() } else { format!("it has `{}`", parameters.join("`, `")) };
                 format!("the tag `{template}` names `{name}`, which is not a parameter of `{route}`; {known}")
             })?;
-        }
-        let mut router = matchit::Router::new();
-        if !parameters.is_empty() && !self.templates.is_empty() {
-            router.insert(route, ()).map_err(|error| error.to_string())?;
-            self.route = Some(Arc::new(router));
         }
         Ok(())
     }
@@ -68,10 +68,15 @@ impl Tags {
     /// Stands for the templates, as `Call::tagged` asks.
     pub(super) const TAGGER: u32 = 1;
 
-    /// `None` if the path does not fit the route, as when a layer outside has rewritten it.
-    pub(super) fn of(&self, path: &str) -> Option<Vec<String>> {
-        let parameters =
-            self.route.as_ref().and_then(|route| route.at(path).ok()).map(|found| found.params);
+    /// Gives `None` for a tag that has a parameter which the path lacks.
+    pub(super) fn of(&self, path: &str) -> Vec<Option<String>> {
+        // Under `nest_service`, a route has a slash at its end that the path may not.
+        let with_slash = format!("{path}/");
+        let parameters = self
+            .route
+            .as_ref()
+            .and_then(|route| route.at(path).or(route.at(&with_slash)).ok())
+            .map(|found| found.params);
         let value = |name: &str| {
             Some(
                 percent_decode_str(parameters.as_ref()?.get(name)?)

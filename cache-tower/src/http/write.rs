@@ -24,14 +24,8 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
         (original_path(&head).to_owned(), Rules::hosts(&head).unwrap_or_default().0.to_owned());
     let guard = |tag: String| bound.engine.tag_invalidation(&tag);
     // If the request is cancelled or its response is lost, the write may still have happened.
-    let mut guards: Vec<Invalidation> = bound
-        .protocol
-        .tags
-        .of(&path)
-        .unwrap_or_else(|| vec![path_tag(&path)])
-        .into_iter()
-        .map(guard)
-        .collect();
+    let mut guards: Vec<Invalidation> =
+        bound.protocol.tags.of(&path).into_iter().flatten().map(guard).collect();
     let response = inner.oneshot(Request::from_parts(head, body)).await?;
     if response.status().is_client_error() || response.status().is_server_error() {
         guards.into_iter().for_each(Invalidation::dismiss);

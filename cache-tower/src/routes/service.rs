@@ -46,13 +46,15 @@ where
                 crate::http::serve(&shared.on(&route.pattern), limited, head, body)
             }
             #[cfg(feature = "grpc")]
-            Some((route, Cached::Grpc(shared))) => crate::grpc::serve(
-                shared.on(&route.pattern[1..]).into_owned(),
-                limited(),
-                head,
-                body,
-            ),
-            None => {
+            Some((route, Cached::Grpc(shared))) if crate::web::is_grpc(&head) => {
+                crate::grpc::serve(
+                    shared.on(&route.pattern[1..]).into_owned(),
+                    limited(),
+                    head,
+                    body,
+                )
+            }
+            _ => {
                 let response = limited().call(Request::from_parts(head, body));
                 ResponseFuture::within(
                     self.routes.0.source.binding.get(),

@@ -10,7 +10,7 @@ use http::request::Parts;
 use crate::binding::Binding;
 use crate::cache::{Protocol, Shared, Spec};
 use crate::http::{matched_route, original_path};
-use crate::web::{is_grpc, method_path};
+use crate::web::method_path;
 use crate::{ConcurrencyLimitLayer, Http, StrategyLayer};
 
 /// A path or a gRPC method, with its cache, its limit or both. A hit takes no permit.
@@ -22,7 +22,6 @@ pub struct Route {
     pub(super) cache: Option<Cached>,
     pub(super) limit: Option<ConcurrencyLimitLayer>,
     /// What the file says of it, or nothing for a route from code.
-    #[cfg_attr(not(feature = "config"), expect(dead_code))]
     pub(super) source: String,
 }
 
@@ -71,17 +70,23 @@ impl Route {
         fn bind<P: Protocol>(
             shared: &mut Arc<Shared<P>>,
             pattern: &str,
-            binding: &Binding,
+            settle: impl Fn(&Binding) -> Option<Binding>,
         ) -> Result<(), String> {
             shared.spec.policy.validate().map_err(|error| error.to_string())?;
             shared.spec.protocol.clone().bind(pattern)?;
-            *shared = Shared::new(Spec {
-                binding: shared.spec.binding.or(binding),
-                ..shared.spec.clone()
-            });
+            if let Some(binding) = settle(&shared.spec.binding) {
+                *shared = Shared::new(Spec { binding, ..shared.spec.clone() });
+            }
             Ok(())
         }
 
+        // A layer from code stays the same layer, since its handles must go on working.
+        let settle = |own: &Binding| {
+            if self.source.is_empty() {
+                own.follow(binding);
+            }
+            (!self.source.is_empty()).then(|| binding.clone())
+        };
         let pattern = &self.pattern;
         if self.is_grpc
             && (pattern.split('/').skip(1).filter(|part| !part.is_empty()).count() != 2
@@ -102,9 +107,9 @@ impl Route {
         }
         match (&mut self.cache, self.is_grpc) {
             (None, _) => {}
-            (Some(Cached::Http(shared)), false) => bind(shared, pattern, binding)?,
+            (Some(Cached::Http(shared)), false) => bind(shared, pattern, settle)?,
             #[cfg(feature = "grpc")]
-            (Some(Cached::Grpc(shared)), true) => bind(shared, pattern, binding)?,
+            (Some(Cached::Grpc(shared)), true) => bind(shared, pattern, settle)?,
             _ => {
                 return Err(format!(
                     "`{pattern}` has a layer of the other protocol; a path takes `cache`, and a method `cache_grpc`"
@@ -113,7 +118,7 @@ impl Route {
         }
         self.limit = self.limit.map(|limit| {
             limit.change(|gate| {
-                gate.binding = gate.binding.or(binding);
+                gate.binding = settle(&gate.binding).unwrap_or(gate.binding.clone());
                 gate.methods = None;
             })
         });
@@ -204,18 +209,22 @@ impl Table {
 
     #[inline]
     pub(super) fn find(&self, request: &Parts) -> Option<&Route> {
-        let index = match is_grpc(request) {
-            true => self.methods.get(request.uri.path()),
-            false => self.paths.at(original_path(request)).ok().map(|found| found.value),
-        };
+        // No header has a say in this, or a client could step around a limit.
+        let method = self.methods.get(request.uri.path());
+        let index =
+            method.or_else(|| self.paths.at(original_path(request)).ok().map(|found| found.value));
         self.routes.get(*index?)
     }
 
     pub(super) fn stats(&self) -> Stats {
+        // Several routes may have one layer.
+        let mut seen = std::collections::HashSet::new();
+        let mut once =
+            |address: usize, stats| if seen.insert(address) { stats } else { Stats::default() };
         let stats = |cached: &Cached| match cached {
-            Cached::Http(shared) => shared.stats(),
+            Cached::Http(shared) => once(Arc::as_ptr(shared).addr(), shared.stats()),
             #[cfg(feature = "grpc")]
-            Cached::Grpc(shared) => shared.stats(),
+            Cached::Grpc(shared) => once(Arc::as_ptr(shared).addr(), shared.stats()),
         };
         self.routes.iter().filter_map(|route| route.cache.as_ref()).map(stats).sum()
     }

@@ -30,8 +30,8 @@ struct Resumed<B: Body> {
 }
 
 impl<B: Body> CacheBody<B> {
-    pub(crate) fn whole(data: Bytes, trailers: Option<HeaderMap>) -> Self {
-        Self(Kind::Whole { data, trailers: trailers.map(Box::new) })
+    pub(crate) fn whole(data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
+        Self(Kind::Whole { data, trailers })
     }
 
     pub(crate) fn untouched(body: B) -> Self {
@@ -186,7 +186,7 @@ impl<B: Body<Data = Bytes>> Buffered<B> {
         }
         let data = Bytes::from(data);
         Self {
-            body: CacheBody::whole(data.clone(), trailers.clone()),
+            body: CacheBody::whole(data.clone(), trailers.clone().map(Box::new)),
             end: End::Whole(data, trailers),
         }
     }

@@ -88,7 +88,10 @@ impl CacheControl {
     }
 
     /// Whether a response to a request with `Authorization` may be shared (RFC 9111, section 3.5).
-    pub(crate) fn allows_sharing(&self) -> bool {
-        self.public || self.must_revalidate || self.s_maxage.is_some()
+    /// Two of the directives allow that only to a cache that obeys them.
+    pub(crate) fn allows_sharing(&self, obeys: bool) -> bool {
+        self.public
+            || self.s_maxage.is_some_and(|age| obeys || !age.is_zero())
+            || (obeys && self.must_revalidate)
     }
 }

@@ -50,7 +50,7 @@ pub struct CachedResponse(pub(crate) Arc<Kept>);
 
 pub(crate) struct Kept {
     pub(crate) status: StatusCode,
-    /// As a local hit has them, so that it only has to set the value of `Age`.
+    /// As a local hit has them, so that it only has to set the value of `Age`, which is the first.
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
     pub(crate) trailers: Option<HeaderMap>,
@@ -97,8 +97,9 @@ impl CachedResponse {
         variant: Option<Variant>,
         freshness: Freshness,
     ) -> Self {
-        let mut headers = replayable(headers);
-        headers.insert(AGE, HeaderValue::from_static("0"));
+        let (given, mut headers) =
+            (replayable(headers), HeaderMap::from_iter([(AGE, HeaderValue::from_static("0"))]));
+        headers.extend(given);
         headers.append(CACHE_STATUS, LOCAL_HIT);
         Self(Arc::new(Kept {
             status,

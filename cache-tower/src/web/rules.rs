@@ -5,12 +5,12 @@ use std::time::Duration;
 use cache_core::adapter::Ticket;
 use http::header::{CONTENT_LENGTH, HOST, SET_COOKIE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Response};
+use http::{Extensions, HeaderMap, HeaderValue, Response};
 use serde::{Serialize, Serializer};
 
 use super::{Buffered, CacheBody, CacheControl, CachedResponse, End, Payload, RawBytes};
 use crate::audience::Digest;
-use crate::cache::{Loaded, Protocol};
+use crate::cache::{Bound, Loaded, Protocol};
 use crate::{Audience, StrategyLayer};
 
 #[derive(Clone)]
@@ -44,6 +44,27 @@ impl<P: Web, K> StrategyLayer<P, K> {
     /// 2 seconds for a body whose length is known.
     pub fn max_body_time(self, longest: Duration) -> Self {
         self.change(|spec| spec.protocol.rules().max_body_time = Some(longest))
+    }
+}
+
+/// In a request's extensions, the caches that are loading its response.
+#[derive(Clone, Default)]
+struct Loading(Vec<String>);
+
+impl<P: Web> Bound<P> {
+    pub(crate) fn note_loading(&self, request: &mut Extensions) {
+        request.get_or_insert_default::<Loading>().0.push(self.engine.name().into());
+    }
+
+    /// Whether the request may take the lease. It must not wait for a layer outside this one that
+    /// has the same name and holds it. And under `lock`, users whose responses are private must
+    /// not wait for each other.
+    pub(crate) fn may_lead(&self, request: &Parts, who: Who) -> bool {
+        let is_inside = request
+            .extensions
+            .get::<Loading>()
+            .is_some_and(|outer| outer.0.iter().any(|name| name == self.engine.name()));
+        !(is_inside || self.is_lock && who == Who::Authorized)
     }
 }
 
@@ -103,16 +124,21 @@ impl Rules {
         host: Option<&'a HeaderValue>,
     ) -> Option<(&'a str, &'a str)> {
         let authority = request.uri.authority().map_or("", |authority| authority.as_str());
-        let host = host.map_or(Some(authority), |host| str::from_utf8(host.as_bytes()).ok())?;
+        let host = host.map_or(Some(authority), |host| host.to_str().ok())?;
         Some((host, if authority == host { "" } else { authority }))
     }
 
     /// Whether a response with these headers may go to the rest of its audience.
-    pub(crate) fn is_shareable(who: Who, headers: &HeaderMap, control: &CacheControl) -> bool {
+    pub(crate) fn is_shareable(
+        who: Who,
+        headers: &HeaderMap,
+        control: &CacheControl,
+        is_rfc: bool,
+    ) -> bool {
         !headers.contains_key(SET_COOKIE)
             && match who {
                 Who::One(_) => true,
-                Who::Authorized => !control.private && control.allows_sharing(),
+                Who::Authorized => !control.private && control.allows_sharing(is_rfc),
                 Who::Anyone | Who::AnyoneAuthorizedOrNot => !control.private,
             }
     }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use cache_core::adapter::{Hit, Outcome, Source};
-use http::header::{AGE, CONTENT_TYPE, Entry, HeaderName, HeaderValue, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, Entry, HeaderName, HeaderValue, RETRY_AFTER};
 use http::{Response, StatusCode};
 use http_body::Body;
 
@@ -20,13 +20,15 @@ pub(super) const LOCAL_HIT: HeaderValue =
 pub(crate) struct Refused;
 
 /// The kept response, as a local hit.
-#[inline]
+#[inline(always)]
 pub(crate) fn replay<B: Body>(kept: &CachedResponse, age: Duration) -> Response<CacheBody<B>> {
-    let mut response =
-        Response::new(CacheBody::whole(kept.0.body.clone(), kept.0.trailers.clone()));
+    let mut response = Response::new(CacheBody::whole(
+        kept.0.body.clone(),
+        kept.0.trailers.as_ref().map(|trailers| trailers.clone().into()),
+    ));
     *response.status_mut() = kept.0.status;
     *response.headers_mut() = kept.0.headers.clone();
-    if let Some(value) = response.headers_mut().get_mut(AGE) {
+    if let Some(value) = response.headers_mut().values_mut().next() {
         *value = age_value((kept.0.freshness.age + age).as_secs());
     }
     response

@@ -251,3 +251,31 @@ fn a_flight_on_a_dead_runtime_strands_nobody() {
     drop(runtime().block_on(async { Some(origin.held_read(&cache).await) }));
     assert_eq!(runtime().block_on(async { promptly(origin.read(&cache)).await }), Ok(7));
 }
+
+on_redis! {
+    async fn a_load_that_does_not_yield_keeps_its_lease(fleet) {
+        let [cache] = fleet.caches(Policy::ttl(MINUTE).lease(secs(1))).await;
+        let compute = async || {
+            std::thread::sleep(ms(1600));
+            Ok::<u64, ()>(1)
+        };
+        cache.get_or_load(&1, compute).await.unwrap();
+        assert_eq!(cache.get_or_load(&1, async || Err(())).await, Ok(1));
+    }
+
+    async fn under_lock_nobody_times_out_behind_a_look_at_redis(fleet) {
+        let [a, b] = fleet.caches(Policy::lock(MINUTE).wait(ms(0))).await;
+        a.put(&1, 1).await.unwrap();
+        let reads = (0..10).map(|_| b.try_get_or_load(&1, || Origin::new(2).load()));
+        assert_eq!(futures::future::join_all(reads).await, [Ok(1); 10]);
+    }
+
+    async fn a_call_does_not_inherit_failures_from_before_it(fleet) {
+        let ([cache], origin) = (fleet.caches(Policy::ttl(MINUTE)).await, Origin::new(1));
+        for failing in [true, true, false, false] {
+            origin.fail(failing);
+            assert_eq!(origin.read(&cache).await.is_err(), failing);
+        }
+        assert_eq!(origin.loads(), 3);
+    }
+}

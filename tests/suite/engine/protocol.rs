@@ -81,20 +81,6 @@ on_redis! {
         assert_eq!((origin.read(&other).await, origin.read(&deaf).await), (Ok(2), Ok(2)));
     }
 
-    async fn concurrent_operations_share_calls_and_fail_apart(fleet) {
-        let (node, proxy) = fleet.proxied().await;
-        let cache = node.cache::<u64, u64>("rows", Policy::ttl(MINUTE).capacity(0));
-        let read_all = async |keys: u64, value| {
-            futures::future::try_join_all((0..keys).map(async |key| cache.get_or_load(&key, || Origin::new(value).load()).await)).await
-        };
-        read_all(100, 1).await.unwrap();
-        // Only the keys that need a lease fail.
-        fleet.redis().run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
-        proxy.take_log();
-        assert_eq!(read_all(200, 2).await.unwrap(), [[1; 100], [2; 100]].concat());
-        assert!(proxy.take_script_count() < 50 && fleet.redis().keys("*rows#*").len() == 100);
-    }
-
     async fn a_value_may_grow_big_and_shrink_again(fleet) {
         let [a, b] = fleet.caches::<2, String>(Policy::ttl(ms(300)).stale_if_error(MINUTE)).await;
         for size in [10, 1 << 20, 10, 1 << 17] {
@@ -158,4 +144,24 @@ on_redis! {
         assert!(keys.len() == 3 && keys.iter().all(|key| key.len() < 120));
         assert!(!proxy.take_log().iter().any(|command| String::from_utf8_lossy(&command.0.concat()).contains("hunter2")));
     }
+}
+
+/// On one thread, so that the reads are all made before any is sent.
+#[tokio::test]
+async fn concurrent_operations_share_calls_and_fail_apart() {
+    let fleet = Fleet::on_redis();
+    let (node, proxy) = fleet.proxied().await;
+    let cache = node.cache::<u64, u64>("rows", Policy::ttl(MINUTE).capacity(0));
+    let read_all = async |keys: u64, value| {
+        futures::future::try_join_all(
+            (0..keys).map(async |key| cache.get_or_load(&key, || Origin::new(value).load()).await),
+        )
+        .await
+    };
+    read_all(100, 1).await.unwrap();
+    // Only the keys that need a lease fail.
+    fleet.redis().run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    proxy.take_log();
+    assert_eq!(read_all(200, 2).await.unwrap(), [[1; 100], [2; 100]].concat());
+    assert!(proxy.take_script_count() < 50 && fleet.redis().keys("*rows#*").len() == 100);
 }

@@ -66,7 +66,7 @@ async fn hits_hold_no_inner_capacity() {
     let limit = ConcurrencyLimitLayer::http("rows", 10).backend(Backend::memory());
     let service = (public(), limit).layer(narrow(&origin, |_| Response::new(Body::empty())));
     assert_hits_need_no_capacity(&origin, service, |n| {
-        Request::get(format!("/{n}")).body(()).unwrap()
+        Request::get(format!("/{n}")).body(Body::empty()).unwrap()
     })
     .await;
 }

@@ -51,6 +51,11 @@ on_both! {
 async fn a_public_route_leaves_authorized_requests_alone_unless_it_or_the_response_says_so() {
     for (route, expected) in [
         (numbered(&[]).layer(public()), ["1", "2", "3", "3"]),
+        (
+            numbered(&[("cache-control", "max-age=0, must-revalidate")]).layer(public()),
+            ["1", "2", "3", "3"],
+        ),
+        (numbered(&[("cache-control", "s-maxage=0")]).layer(public()), ["1", "2", "3", "3"]),
         (numbered(&[]).layer(public().allow_authorization()), ["1", "1", "1", "1"]),
         (numbered(&[("cache-control", "public")]).layer(public()), ["1", "1", "2", "2"]),
     ] {
@@ -150,4 +155,17 @@ async fn upgrades_and_requests_with_a_body_pass() {
         Reply::read(site.client.request(with_body).await.unwrap().map(Body::new)).await.text(),
         "3"
     );
+}
+
+#[tokio::test]
+async fn a_body_that_no_header_announces_passes_too() {
+    use tower::{Layer, ServiceExt};
+
+    let echo = public().layer(tower::service_fn(async |request: Request<Body>| {
+        Ok::<_, Infallible>(Response::new(request.into_body()))
+    }));
+    for query in ["a", "b"] {
+        let response = echo.clone().oneshot(Request::new(Body::from(query))).await.unwrap();
+        assert_eq!(Reply::read(response.map(Body::new)).await.text(), query);
+    }
 }

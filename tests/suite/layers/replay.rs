@@ -154,3 +154,11 @@ async fn it_works_on_a_hyper_client() {
         assert_eq!(Reply::read(response.map(Body::new)).await.text(), expected);
     }
 }
+
+#[tokio::test]
+async fn a_response_that_is_not_kept_still_gets_its_304() {
+    let site =
+        Site::of(numbered(&[("etag", "\"a\""), ("cache-control", "no-cache")]).layer(public()))
+            .await;
+    assert_eq!(site.send("GET", "/", &[("if-none-match", "\"a\"")]).await.status, 304);
+}

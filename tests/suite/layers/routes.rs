@@ -38,6 +38,7 @@ on_both! {
 async fn a_route_with_a_strategy_and_a_limit_takes_a_permit_only_for_a_miss() {
     let backend = Backend::memory();
     let products = CacheLayer::http(Audience::Public, Policy::ttl(MINUTE)).tags(["product:{id}"]);
+    let handle = products.handle();
     let route = Route::path("/p/{id}").cache(products).limit(ConcurrencyLimitLayer::http("db", 1));
     let routes = Routes::builder().route(route).backend(backend.clone()).build().unwrap();
     let site = site(&routes).await;
@@ -47,12 +48,20 @@ async fn a_route_with_a_strategy_and_a_limit_takes_a_permit_only_for_a_miss() {
         [site.get("/p/1").await.status, site.get("/p/2").await.status, site.get("/q").await.status],
         [200, 429, 200]
     );
+    assert_eq!(
+        site.send("POST", "/p/2", &[("content-type", "application/grpc")])
+            .await
+            .header("grpc-status"),
+        "8"
+    );
     drop(permit);
     assert_eq!(site.get("/p/2").await.outcome(), "miss");
     backend.invalidate_tag("product:1").await.unwrap();
     routes.invalidate("/p/2").await.unwrap();
     assert_eq!([site.get("/p/1").await.outcome(), site.get("/p/2").await.outcome()], ["miss"; 2]);
-    assert_eq!(routes.stats().hits, 1);
+    handle.invalidate("/p/2").await.unwrap();
+    assert_eq!(site.get("/p/2").await.outcome(), "miss");
+    assert_eq!([routes.stats().hits, handle.stats().hits], [1, 1]);
 }
 
 #[tokio::test]

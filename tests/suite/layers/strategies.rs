@@ -200,3 +200,39 @@ async fn a_tag_that_names_no_parameter_keeps_nothing() {
     let site = Site::of(numbered(&[]).layer(public().tags(["product:{id}"]))).await;
     assert_eq!([site.text("/", &[]).await, site.text("/", &[]).await], ["1", "2"]);
 }
+
+#[tokio::test]
+async fn a_write_invalidates_the_tags_that_its_path_can_fill() {
+    let layer = public().tags(["product:{id}", "catalog"]);
+    let inner = Router::new().route("/", numbered(&[])).layer(layer.clone());
+    let site = Site::serve(
+        Router::new().route("/p", numbered(&[]).layer(layer)).nest_service("/p/{id}", inner),
+    )
+    .await;
+    assert_eq!([site.text("/p/1", &[]).await, site.text("/p/1", &[]).await], ["1", "1"]);
+    site.send("POST", "/p", &[]).await;
+    assert_eq!(site.text("/p/1", &[]).await, "2");
+}
+
+#[tokio::test]
+async fn under_lock_authorized_users_of_a_public_route_do_not_wait_for_each_other() {
+    let origin = Origin::new(200);
+    let site =
+        Site::of(by_status(&origin).layer(with(Policy::lock(MINUTE), Backend::memory()))).await;
+    origin.hold(2);
+    let get = async |token| site.send("GET", "/", &[("authorization", token)]).await.status;
+    let (a, b, ()) = tokio::join!(get("a"), get("b"), async {
+        origin.reaches(2).await;
+        origin.release();
+    });
+    assert_eq!([a, b], [200; 2]);
+}
+
+on_redis! {
+    async fn a_layer_does_not_wait_for_one_of_the_same_name_outside_it(fleet) {
+        let node = fleet.node().await;
+        let inner = Router::new().route("/", numbered(&[]).layer(public().backend(node.clone())));
+        let site = Site::serve(inner.layer(public().backend(node))).await;
+        assert_eq!([promptly(site.text("/", &[])).await, site.text("/", &[]).await], ["1", "1"]);
+    }
+}

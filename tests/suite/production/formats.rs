@@ -39,7 +39,7 @@ async fn page(node: &Backend, body: &'static str) -> bytes::Bytes {
     });
     let request =
         http::Request::get("http://shop.test/p?q").header("x-user", "7").header("accept", "*/*");
-    let response = layer.layer(origin).oneshot(request.body(()).unwrap()).await.unwrap();
+    let response = layer.layer(origin).oneshot(request.body(Body::empty()).unwrap()).await.unwrap();
     axum::body::to_bytes(Body::new(response.into_body()), 100).await.unwrap()
 }
 

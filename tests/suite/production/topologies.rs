@@ -109,6 +109,12 @@ async fn a_wrong_setting_fails_at_start_up_and_no_password_shows() {
     for (builder, url, cause) in [
         (Pki::new().builder(), secure_url(&server), "invalid peer certificate"),
         (pki.builder().tls_identity("x", "y"), secure_url(&server), "not valid PEM"),
+        (
+            pki.builder()
+                .tls_identity(pki.pem("cert"), "-----BEGIN PRIVATE KEY----- hunter2 -----"),
+            secure_url(&server),
+            "not valid PEM",
+        ),
         (pki.builder(), url(&server), "need `rediss://`"),
         (patient(), url(&cluster.masters[0]), "set the `cluster` option"),
         (patient(), watcher.url(), "set the `sentinel` option"),
@@ -123,7 +129,10 @@ async fn a_wrong_setting_fails_at_start_up_and_no_password_shows() {
     ] {
         let error = builder.clone().connect(&url, "test").await.expect_err(cause);
         let shown = format!("{error} {error:?} {builder:?}");
-        assert!(shown.contains(cause) && !shown.contains("hunter2"), "{cause}: {shown}");
+        assert!(
+            shown.contains(cause) && !shown.contains("hunter2") && !shown.contains("104, 117"),
+            "{cause}: {shown}"
+        );
         assert_eq!(
             matches!(error, ConnectError::Redis(RedisError::Denied(_))),
             shown.contains("denied")

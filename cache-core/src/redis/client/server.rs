@@ -82,11 +82,11 @@ impl Server {
         };
         match server.tls.client(server.info.clone()) {
             Ok(_) => Ok(server),
-            Err(error) => Err(ConfigError::invalid(
-                "tls",
-                format!("has a certificate or a key that is not valid PEM: {error}"),
-            )
-            .into()),
+            // The parser's error can quote the key.
+            Err(_) => {
+                Err(ConfigError::invalid("tls", "has a certificate or a key that is not valid PEM")
+                    .into())
+            }
         }
     }
 

@@ -1,14 +1,12 @@
--- Follows each script that publishes, which is the body of `main(announce)`.
+-- Follows each script that publishes. Such a script sets `reply`, and may set `notices` to a list
+-- of {channel, message}.
 --
--- Some servers refuse PUBLISH from a script. The reply is then
--- {UNSENT, the script's own reply, [channel, message]..}, and the client publishes them.
+-- Some servers refuse PUBLISH from a script. The reply is then {UNSENT, the script's own reply,
+-- the notices}, and the client publishes them.
 
-local unsent
-local reply = main(function(channel, message)
-  if type(redis.pcall('PUBLISH', channel, message)) == 'table' then
-    unsent = unsent or {}
-    unsent[#unsent + 1] = channel
-    unsent[#unsent + 1] = message
+for i = 1, notices and #notices or 0 do
+  if type(redis.pcall('PUBLISH', notices[i][1], notices[i][2])) == 'table' then
+    return {{ok = 'UNSENT'}, reply, notices}
   end
-end)
-return unsent and {{ok = 'UNSENT'}, reply, unsent} or reply
+end
+return reply

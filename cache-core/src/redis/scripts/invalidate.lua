@@ -5,7 +5,8 @@
 --   to take the entry's lease as well: 4 version, 5 stamp, 6 nonce, 7 length of a lease
 -- Reply the lease as entry.lua describes it, or 1
 
-local life, reply = math.max(tonumber(ARGV[3]), tonumber(ARGV[7] or 0)), 1
+local life = math.max(tonumber(ARGV[3]), tonumber(ARGV[7] or 0))
+reply = 1
 if life == 0 then
   redis.call('DEL', key)
 else
@@ -25,5 +26,4 @@ else
   end
   redis.call('PEXPIRE', key, life)
 end
-announce(ARGV[1], ARGV[2])
-return reply
+notices = {{ARGV[1], ARGV[2]}}

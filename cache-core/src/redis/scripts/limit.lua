@@ -42,7 +42,8 @@ if crowded then
 end
 
 local function tell(claim)
-  announce(ARGV[4] .. '/' .. string.sub(claim, 17, 32), string.sub(claim, 1, 16) .. key)
+  notices = notices or {}
+  notices[#notices + 1] = {ARGV[4] .. '/' .. string.sub(claim, 17, 32), string.sub(claim, 1, 16) .. key}
 end
 
 local answers, gone, asking, members = {}, {}, {}, {}
@@ -71,6 +72,11 @@ for i = 1, #ops do
   elseif op == 'c' and pinned then
     max, pinned = tonumber(ARGV[1]), false
     redis.call('ZREM', key, 'max')
+    -- The key gets an expiry again, and others' leases may be longer than this caller's.
+    for _, band in ipairs {0, WAITS, REVOKED} do
+      local latest = redis.call('ZRANGE', key, band + WAITS - 1, band, 'BYSCORE', 'REV', 'LIMIT', 0, 1, 'WITHSCORES')[2]
+      outlive(latest and math.max(latest - band - now, lease) or lease)
+    end
   end
 end
 if #gone > 0 then
@@ -140,7 +146,7 @@ end
 if #grants > 0 then
   redis.call('ZADD', key, unpack(grants))
 end
-local reply = {table.concat(answers), -1, max, held, queued, {}}
+reply = {table.concat(answers), -1, max, held, queued, {}}
 if queued > 0 or ops == 'l' then
   local holders = redis.call('ZRANGEBYSCORE', key, 0, WAITS - 1, 'WITHSCORES', 'LIMIT', 0, ops == 'l' and -1 or 1)
   reply[2] = holders[2] and holders[2] - now or -1
@@ -152,4 +158,3 @@ if not pinned then
   outlive(lease)
 end
 redis.call('ZREM', key, '')
-return reply

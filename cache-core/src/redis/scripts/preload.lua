@@ -64,6 +64,6 @@ elseif mine and action == 'publish' then
 end
 
 if action == 'publish' or action == 'abandon' then
-  announce(ARGV[5], ARGV[6])
+  notices = {{ARGV[5], ARGV[6]}}
 end
-return {mine and token or '', build and (build .. ' ' .. chunks) or '', math.max(0, now - (born or now)), fields[3] and 1 or 0}
+reply = {mine and token or '', build and (build .. ' ' .. chunks) or '', math.max(0, now - (born or now)), fields[3] and 1 or 0}

@@ -20,11 +20,11 @@ end
 
 -- Runs a read. A key of another type is deleted, reads as empty, and gives `true` as well.
 local function fetch(command, ...)
-  local reply = redis.pcall(command, key, ...)
-  if not reply.err then
-    return reply
-  elseif not string.find(reply.err, 'WRONGTYPE', 1, true) then
-    error(reply)
+  local found = redis.pcall(command, key, ...)
+  if not found.err then
+    return found
+  elseif not string.find(found.err, 'WRONGTYPE', 1, true) then
+    error(found)
   end
   redis.call('DEL', key)
   return {}, true
