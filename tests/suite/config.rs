@@ -171,3 +171,10 @@ fn a_file_that_cannot_be_read_says_why() {
             .starts_with("no/such.toml: cannot be read")
     );
 }
+
+#[test]
+fn the_file_in_the_docs_is_valid() {
+    let docs = include_str!("../../docs/configuration.md");
+    let example = docs.split("```toml").nth(1).unwrap().split("```").next().unwrap();
+    Routes::from_file(File::new(example).path()).unwrap();
+}

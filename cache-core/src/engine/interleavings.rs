@@ -66,12 +66,17 @@ macro_rules! wins {
     ($($name:ident: |$world:ident| $invalidation:expr,)*) => {$(
         #[test]
         fn $name() {
-            let writer = |$world: &World| {
+            fn writer($world: &World) {
                 $world.row.store(1, SeqCst);
                 block_on($invalidation).unwrap();
                 sees_the_write($world);
-            };
+            }
+            fn writer_after_a_hit(world: &World) {
+                assert_eq!([world.read(), world.read()], [0, 0]);
+                writer(world);
+            }
             race([reader, reader, writer], sees_the_write);
+            race([reader, writer_after_a_hit], sees_the_write);
         }
     )*};
 }

@@ -126,10 +126,10 @@ async fn connect_refuses_a_bad_url_or_setting() {
 async fn connect_refuses_wrong_credentials_and_missing_rights() {
     let redis = RedisServer::start();
     for rules in [
-        "good ~test:* &test:* +@all",
+        "good ~test:* resetchannels &test:* +@all",
         "mute ~* resetchannels +@all",
-        "blind ~other:* &* +@all",
-        "plain ~* &* +@all -@scripting",
+        "blind ~other:* allchannels +@all",
+        "plain ~* allchannels +@all -@scripting",
     ] {
         let (user, rules) = rules.split_once(' ').unwrap();
         redis.run::<()>(
