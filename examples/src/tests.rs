@@ -82,7 +82,8 @@ async fn a_write_reaches_the_routes_that_layers_cache() {
                 .method(method)
                 .uri(path)
                 .header("content-type", "application/json");
-            app.clone().oneshot(request.body(Body::from("7")).unwrap()).await.unwrap().status()
+            let body = if method == "POST" { Body::from("7") } else { Body::empty() };
+            app.clone().oneshot(request.body(body).unwrap()).await.unwrap().status()
         };
         for status in [404, 200] {
             for _ in 0..2 {

@@ -53,7 +53,7 @@ pub(super) enum Landing<V> {
 }
 
 fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = 0);
+    thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 

@@ -146,7 +146,7 @@ fn an_operator_may_add_spaces_and_any_text_is_a_key_or_an_error() {
     let pieces = ["(", ")", "map", ",", "'", "=", "+", "x", "~", "1", "é", "%", " ", "_"];
     let texts = (0..50_000)
         .map(|_| (0..rng.u8(..8)).map(|_| rng.choice(pieces).unwrap()).collect::<String>());
-    assert!(
-        texts.filter_map(|text| text.parse::<Key>().ok()).map(|key| key.to_string()).count() > 100
-    );
+    let shown: Vec<_> =
+        texts.filter_map(|text| Some(text.parse::<Key>().ok()?.to_string())).collect();
+    assert!(shown.len() > 100);
 }

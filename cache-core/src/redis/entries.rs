@@ -90,6 +90,7 @@ impl Answer {
 }
 
 pub(super) type Queued = (Op, oneshot::Sender<Result<Answer, RedisError>>);
+pub(super) type Queue = mpsc::UnboundedReceiver<Queued>;
 
 pub(super) struct Entries {
     queue: mpsc::UnboundedSender<Queued>,
@@ -98,7 +99,7 @@ pub(super) struct Entries {
 }
 
 impl Entries {
-    pub(super) fn new() -> (Self, mpsc::UnboundedReceiver<Queued>) {
+    pub(super) fn new() -> (Self, Queue) {
         let (queue, receiver) = mpsc::unbounded_channel();
         (Self { queue, outstanding: 0.into() }, receiver)
     }
@@ -144,7 +145,7 @@ impl Remote {
         self.link.exchange(weight, send).await
     }
 
-    pub(super) async fn send_batches(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<Queued>) {
+    pub(super) async fn send_batches(self: Arc<Self>, mut queue: Queue) {
         let (mut sent, mut gathered) = (FuturesUnordered::new(), Vec::new());
         loop {
             tokio::select! {

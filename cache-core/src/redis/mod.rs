@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -27,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::client::Server;
-use self::entries::Entries;
+use self::entries::{Entries, Queue};
 pub(crate) use self::invalidate::Unsent;
 pub(crate) use self::lease::{Address, Ending, Lease};
 use self::link::Link;
@@ -66,12 +67,13 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
-    pub(crate) async fn connect(
+    /// Boxed, or the client's deeply nested futures would pass the recursion limit of users' crates.
+    pub(crate) fn connect(
         node: Arc<Node>,
         server: Server,
         namespace: &str,
         timeout: Duration,
-    ) -> Result<Arc<Self>, ConnectError> {
+    ) -> BoxFuture<'static, Result<Arc<Self>, ConnectError>> {
         let names = Names::new(namespace, server.database());
         let (entries, queue) = Entries::new();
         let remote = Arc::new(Self {
@@ -91,18 +93,22 @@ impl Remote {
             unused: CancellationToken::new(),
             stop: CancellationToken::new(),
         });
-        let (connection, subscription) = tokio::join!(remote.dial(), remote.subscribe());
+        Box::pin(remote.start(queue))
+    }
+
+    async fn start(self: Arc<Self>, queue: Queue) -> Result<Arc<Self>, ConnectError> {
+        let (connection, subscription) = tokio::join!(self.dial(), self.subscribe());
         for error in [connection.as_ref().err(), subscription.as_ref().err()].into_iter().flatten()
         {
             if matches!(error, RedisError::Denied(_) | RedisError::Refused(_)) {
                 return Err(error.clone().into());
             }
         }
-        remote.link.set(connection);
-        remote.subscribed.store(subscription.is_ok(), Relaxed);
-        remote.spawn_daemon(remote.clone().send_batches(queue));
-        tokio::spawn(Running(remote.clone()).run(subscription.ok()));
-        Ok(remote)
+        self.link.set(connection);
+        self.subscribed.store(subscription.is_ok(), Relaxed);
+        self.spawn_daemon(self.clone().send_batches(queue));
+        tokio::spawn(Running(self.clone()).run(subscription.ok()));
+        Ok(self)
     }
 
     pub(crate) fn is_subscribed(&self) -> bool {

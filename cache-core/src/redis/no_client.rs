@@ -1,6 +1,8 @@
 //! Takes the place of `client` without the `redis` feature. No [`Server`] can exist, so the code
 //! that needs one is never reached, and needs no `cfg` of its own.
 
+use std::convert::Infallible;
+
 use futures::stream::BoxStream;
 
 use super::Settings;
@@ -41,8 +43,9 @@ impl Request {
     }
 }
 
+/// Not an empty enum itself, or the code that uses it would be reported as dead.
 #[derive(Clone)]
-pub(crate) enum Never {}
+pub(crate) struct Never(Infallible);
 
 pub(crate) type Server = Never;
 pub(super) type Connection = Never;
@@ -54,15 +57,15 @@ impl Never {
     }
 
     pub(super) fn database(&self) -> i64 {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) fn is_cluster(&self) -> bool {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) async fn connect(&self) -> Result<Self, RedisError> {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) async fn subscribe(
@@ -70,24 +73,24 @@ impl Never {
         _: &str,
         _: &str,
     ) -> Result<BoxStream<'static, (bool, Vec<u8>)>, RedisError> {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) async fn moved(&self) {}
 
     pub(super) async fn send<T>(&mut self, _: &Request) -> Result<T, RedisError> {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) async fn broadcast(&mut self, _: &str, _: &[u8]) -> Result<usize, RedisError> {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) fn number(&mut self) -> u64 {
-        match *self {}
+        match self.0 {}
     }
 
     pub(super) fn bytes(&mut self) -> Option<Vec<u8>> {
-        match *self {}
+        match self.0 {}
     }
 }
