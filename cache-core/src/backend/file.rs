@@ -92,6 +92,7 @@ impl Builder {
     }
 
     /// Like [`Backend::from_file`], with these settings where the file has none.
+    #[allow(clippy::wrong_self_convention)]
     pub async fn from_file(mut self, path: impl AsRef<Path>) -> Result<Backend, ConnectError> {
         let path = path.as_ref();
         let target = Document::read(path, |root| self.read(root, path))?;

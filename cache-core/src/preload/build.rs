@@ -84,6 +84,8 @@ impl<V: Value> Preload<V> {
     /// Puts a snapshot back into a Redis that has lost it, unless another node is doing so.
     pub async fn rebuild<R: Returns<V>>(self: Arc<Self>, load: impl Future<Output = R>) {
         if let Some(mut build) = self.start(false)
+            // The caller may have been told to before the last rebuild began.
+            && self.may_rebuild()
             && build.lease(false).await == Ok(true)
         {
             self.state.lock().last_rebuild = Some(self.hub.node.clock.now());

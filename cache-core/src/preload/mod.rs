@@ -173,6 +173,12 @@ impl<V: Value> Preload<V> {
         self.missing.load(Relaxed)
     }
 
+    /// Without a pause, nodes whose rebuilds fail would prompt each other for ever.
+    fn may_rebuild(&self) -> bool {
+        let (last, pause) = (self.state.lock().last_rebuild, *self.local_ttl.1.lock());
+        last.is_none_or(|last| self.hub.node.clock.now() >= last + pause)
+    }
+
     /// Catches up with Redis, and says whether it could be asked.
     async fn sync(&self) -> bool {
         let Some(store) = &self.store else { return true };
@@ -203,10 +209,7 @@ impl<V: Value> Preload<V> {
                 if state.cleared && state.published.is_none() {
                     self.swap(None, uncleared);
                 }
-                // Without a pause, nodes whose rebuilds fail would prompt each other for ever.
-                let (last, pause) = (self.state.lock().last_rebuild, *self.local_ttl.1.lock());
-                let is_due = last.is_none_or(|last| self.hub.node.clock.now() >= last + pause);
-                self.missing.store(is_due && self.current.load().is_some(), Relaxed);
+                self.missing.store(self.may_rebuild() && self.current.load().is_some(), Relaxed);
                 return Ok(());
             };
             if self.version() == Some(published.build) {

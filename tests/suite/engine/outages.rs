@@ -63,7 +63,7 @@ on_redis! {
         assert_recovers(&node, &cache, fleet.redis()).await;
     }
 
-    async fn redis_is_out_of_memory_and_still_takes_invalidations(fleet) {
+    async fn redis_is_out_of_memory_and_still_takes_invalidations_and_permits(fleet) {
         let node = fleet.node().await;
         let cache = node.cache("rows", Policy::ttl(MINUTE).hold_off(ms(1)));
         cache.put(&2, 1).await.unwrap();
@@ -71,6 +71,10 @@ on_redis! {
         assert_reads_work(&cache).await;
         cache.invalidate(&2).await.unwrap();
         node.invalidate_tag("any").await.unwrap();
+        let limiter = node.limiter("partner", 1);
+        let permit = limiter.try_acquire().await.unwrap();
+        assert!(limiter.try_acquire().await.is_err());
+        drop(permit);
         fleet.redis().run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
         assert_recovers(&node, &cache, fleet.redis()).await;
     }
