@@ -101,6 +101,7 @@ async fn an_error_names_the_file_the_line_and_the_fix() {
         ("redis = \"redis://:hunter2@host\"".into(), 1, "add `namespace"),
         ("namespace = \"a\"\nredis = \"http://:hunter2@host\"".into(), 2, "the form is redis://"),
         ("redis = \"redis://:hunter2@host\nnamespace = \"a\"".into(), 1, "not valid TOML"),
+        ("namespace =\u{a0}\"a\"".into(), 1, "found U+00A0"),
         ("Namespace = \"a\"".into(), 1, "did you mean `namespace`?"),
         ("redis_timeout = \"0s\"".into(), 1, "must be from 1ms"),
         ("redis = [\"redis://a\", \"redis://b\"]".into(), 1, "need `cluster` or `sentinel`"),

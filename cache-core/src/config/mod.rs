@@ -74,9 +74,15 @@ impl Document {
             .map_err(|_| whole("is not UTF-8 text; save it as UTF-8".into()))?;
         let document = Self { path: path.into(), text };
         let root = DeTable::parse(&document.text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            // A no-break space or a curly quote looks right in an editor.
+            let found = document.text.get(offset..).and_then(|rest| rest.chars().next());
+            let odd = found
+                .filter(|found| !found.is_ascii())
+                .map(|odd| format!(", but found U+{:04X}", u32::from(odd)));
             document.error_at(
-                error.span().map_or(0, |span| span.start),
-                format!("this is not valid TOML: {}", error.message()),
+                offset,
+                format!("this is not valid TOML: {}{}", error.message(), odd.unwrap_or_default()),
             )
         })?;
         let table = Table { document: &document, entries: root.get_ref(), span: 0..0 };
