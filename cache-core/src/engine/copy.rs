@@ -49,9 +49,9 @@ pub(super) struct LocalCopy<V> {
     pub(super) surely_until: RoughDeadline,
     /// The node's count of dead tags when this copy's were last seen alive.
     pub(super) seen_deaths: AtomicU64,
+    pub(super) value: V,
     /// Which [`Call::tagged`](super::Call::tagged) it was tagged by.
     pub(super) tagger: u32,
-    pub(super) value: V,
     pub(super) tags: TagSet,
     pub(super) times: Times,
     /// Past this, Redis must confirm the copy before it is used.

@@ -44,7 +44,7 @@ use crate::codec::Codec;
 use crate::key::{Key, Short, Word};
 use crate::local::{Local, Probe};
 use crate::node::{Listener, News, Node, Pinned, Recent, TagId, Topic};
-use crate::observe::{Count, Counters, Outcome};
+use crate::observe::{Count, Counters};
 use crate::{ConfigError, Error, Policy, Stats};
 
 /// How long calls go straight to the origin after a declined result.
@@ -157,12 +157,12 @@ impl<V: Value> Engine<V> {
         self.copies.read(
             key,
             #[inline(always)]
-            |copy| {
+            |copy, thread| {
                 if !copy.is_fresh_for(tagger, &self.node) {
                     return None;
                 }
                 let found = read(&copy.value, Age(&self.clock, &copy.times.born))?;
-                self.stats.record(&self.name, Outcome::LocalHit, "fresh");
+                self.stats.record_local_hit(&self.name, thread);
                 Some(found)
             },
         )
@@ -183,7 +183,7 @@ impl<V: Value> Engine<V> {
     }
 
     fn is_marked(&self, key: &Key) -> bool {
-        self.marks.read(key.borrowed(), |until| Some(self.clock.now() < until.get())) == Some(true)
+        self.marks.read(key.borrowed(), |until, _| Some(self.clock.now() < until.get())) == Some(true)
     }
 
     fn mark(&self, key: &Key) {

@@ -172,7 +172,7 @@ impl<V: Value> Reader<'_, V> {
 
     fn usable_copy(&mut self) -> Option<Hit<V>> {
         let now = self.engine.clock.now();
-        self.engine.copies.read(self.key.borrowed(), |copy| {
+        self.engine.copies.read(self.key.borrowed(), |copy, _| {
             let usable = copy.serves(self.call.tagger)
                 && now < copy.times.usable_until.min(copy.trusted_until);
             self.reason = if copy.tags.is_alive() { "expired" } else { "invalidated" };

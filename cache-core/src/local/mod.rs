@@ -70,15 +70,20 @@ impl<T> Local<T> {
         Self { map, fifo: Mutex::default(), capacity: AtomicU64::new(capacity) }
     }
 
+    /// Lends an item to `read`, with the number of this thread.
     #[inline(always)]
-    pub(crate) fn read<R>(&self, key: impl Probe, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+    pub(crate) fn read<R>(
+        &self,
+        key: impl Probe,
+        read: impl FnOnce(&T, Thread) -> Option<R>,
+    ) -> Option<R> {
         let guard = self.map.guard();
         let slot = self.map.get(&key, &guard)?;
         let reads = slot.reads.load(Relaxed);
         if reads < MAX_READS {
             slot.reads.store(reads + 1, Relaxed);
         }
-        read(slot.item.as_ref()?)
+        read(slot.item.as_ref()?, Thread(guard.thread_id()))
     }
 
     /// Like [`read`](Self::read), but does not count as a use.
@@ -235,6 +240,10 @@ impl<T> Local<T> {
     }
 }
 
+/// A small number that no other running thread has. A read knows it at no cost.
+#[derive(Clone, Copy)]
+pub(crate) struct Thread(pub(crate) usize);
+
 /// What finds an item.
 pub(crate) trait Probe: Equivalent<Resident> + Hash {}
 impl<Q: Equivalent<Resident> + Hash> Probe for Q {}
@@ -286,7 +295,7 @@ mod tests {
     }
 
     fn get(local: &Local<u64>, n: u64) -> Option<u64> {
-        local.read(key(n).borrowed(), |item| Some(*item))
+        local.read(key(n).borrowed(), |item, _| Some(*item))
     }
 
     #[test]

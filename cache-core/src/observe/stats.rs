@@ -3,6 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use thread_local::ThreadLocal;
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+
+use crate::local::Thread;
 
 /// What became of one call. Metrics, tracing events and `Cache-Status` all use its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,30 +137,33 @@ impl Stats {
 /// Each thread counts on cache lines of its own, so that hits on two cores do not contend.
 #[derive(Default)]
 pub(crate) struct Counters {
-    rows: ThreadLocal<Row>,
+    /// The local hits of the first threads, which spares them the search for their row.
+    hits: Box<[Row<1>; 32]>,
+    rows: ThreadLocal<Row<SLOTS>>,
     #[cfg(feature = "metrics")]
     pub(super) exported: parking_lot::Mutex<Totals>,
 }
 
-#[derive(Default)]
 #[repr(align(128))]
-struct Row([AtomicU64; SLOTS]);
+struct Row<const N: usize>([AtomicU64; N]);
 
-impl Counters {
+impl<const N: usize> Default for Row<N> {
+    fn default() -> Self {
+        Self([const { AtomicU64::new(0) }; N])
+    }
+}
+
+impl<const N: usize> Row<N> {
+    /// Only one thread writes to a row, so the addition need not be atomic.
     #[inline(always)]
     fn raise(&self, slot: usize, n: u64) {
-        // Only this thread writes to its row, so the addition need not be atomic.
-        let counter = &self.rows.get().unwrap_or_else(|| self.new_row()).0[slot];
-        counter.store(counter.load(Relaxed) + n, Relaxed);
+        self.0[slot].store(self.0[slot].load(Relaxed) + n, Relaxed);
     }
+}
 
-    #[cold]
-    fn new_row(&self) -> &Row {
-        self.rows.get_or_default()
-    }
-
+impl Counters {
     pub(crate) fn add(&self, count: Count, n: u64) {
-        self.raise(count as usize, n);
+        self.rows.get_or_default().raise(count as usize, n);
     }
 
     pub(crate) fn bump(&self, count: Count) {
@@ -164,20 +171,29 @@ impl Counters {
     }
 
     /// Counts a call, and emits its one event.
-    #[inline(always)]
     pub(crate) fn record(&self, cache: &str, outcome: Outcome, reason: &'static str) {
-        self.raise(outcome as usize, 1);
-        if tracing::Level::DEBUG <= tracing::level_filters::LevelFilter::current() {
-            emit(cache, outcome, reason);
+        self.rows.get_or_default().raise(outcome as usize, 1);
+        emit(cache, outcome, reason);
+    }
+
+    #[inline(always)]
+    pub(crate) fn record_local_hit(&self, cache: &str, Thread(thread): Thread) {
+        match self.hits.get(thread) {
+            Some(row) if LevelFilter::current() < Level::TRACE => row.raise(0, 1),
+            _ => self.record(cache, Outcome::LocalHit, "fresh"),
         }
     }
 
     pub(super) fn totals(&self) -> Totals {
-        std::array::from_fn(|slot| self.rows.iter().map(|row| row.0[slot].load(Relaxed)).sum())
+        let mut totals: Totals = std::array::from_fn(|slot| {
+            self.rows.iter().map(|row| row.0[slot].load(Relaxed)).sum()
+        });
+        totals[Outcome::LocalHit as usize] +=
+            self.hits.iter().map(|row| row.0[0].load(Relaxed)).sum::<u64>();
+        totals
     }
 }
 
-#[cold]
 fn emit(cache: &str, outcome: Outcome, reason: &str) {
     match outcome {
         Outcome::LocalHit => {
