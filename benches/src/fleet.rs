@@ -134,7 +134,7 @@ where
             });
             block_on(late).unwrap()
         };
-        median(keys.by_ref().take(7).map(once).collect())
+        median(keys.by_ref().take(21).map(once).collect())
     }
 }
 

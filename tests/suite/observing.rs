@@ -118,3 +118,23 @@ async fn an_outage_logs_its_start_and_its_end_and_no_call() {
         "{text}"
     );
 }
+
+#[tokio::test]
+async fn no_hit_is_lost_among_many_threads() {
+    const THREADS: usize = 80;
+    let cache = Backend::memory().cache::<u64, u64>("counted", Policy::ttl(MINUTE));
+    let get = || cache.get_or_load(&1, async || Ok::<_, ()>(7));
+    get().await.unwrap();
+    let all_running = std::sync::Barrier::new(THREADS);
+    std::thread::scope(|scope| {
+        for _ in 0..THREADS {
+            scope.spawn(|| {
+                let hits =
+                    (0..1000).filter_map(|_| futures::FutureExt::now_or_never(get())).count();
+                all_running.wait();
+                assert_eq!(hits, 1000);
+            });
+        }
+    });
+    assert_eq!(cache.stats().local_hits, 1000 * THREADS as u64);
+}

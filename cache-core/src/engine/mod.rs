@@ -183,7 +183,8 @@ impl<V: Value> Engine<V> {
     }
 
     fn is_marked(&self, key: &Key) -> bool {
-        self.marks.read(key.borrowed(), |until, _| Some(self.clock.now() < until.get())) == Some(true)
+        self.marks.read(key.borrowed(), |until, _| Some(self.clock.now() < until.get()))
+            == Some(true)
     }
 
     fn mark(&self, key: &Key) {

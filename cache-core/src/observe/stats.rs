@@ -185,9 +185,8 @@ impl Counters {
     }
 
     pub(super) fn totals(&self) -> Totals {
-        let mut totals: Totals = std::array::from_fn(|slot| {
-            self.rows.iter().map(|row| row.0[slot].load(Relaxed)).sum()
-        });
+        let mut totals: Totals =
+            std::array::from_fn(|slot| self.rows.iter().map(|row| row.0[slot].load(Relaxed)).sum());
         totals[Outcome::LocalHit as usize] +=
             self.hits.iter().map(|row| row.0[0].load(Relaxed)).sum::<u64>();
         totals
