@@ -18,6 +18,10 @@ const MAX_READS: u8 = 3;
 /// Removed entries are freed in batches. One of this weight is freed without waiting for a batch.
 const HEAVY: u64 = 64 << 10;
 
+/// Left to itself, the map grows only when it is nine tenths full, and reads probe far. Growing it
+/// sooner copies it in one go, which would stall the caller if it were large.
+const KEEP_SPARSE_BELOW: usize = 1 << 16;
+
 pub(crate) struct Local<T> {
     map: papaya::HashMap<Resident, Slot<T>, Prehashed>,
     /// Held for every write to the map.
@@ -115,6 +119,9 @@ impl<T> Local<T> {
             }
             None => {
                 let (seat, queue) = fifo.admit(key.hash());
+                if seat.number.is_multiple_of(16) && fifo.len() < KEEP_SPARSE_BELOW {
+                    self.map.reserve(fifo.len() / 8, &guard);
+                }
                 (seat.number, queue, 0)
             }
         };
