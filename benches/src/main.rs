@@ -46,6 +46,7 @@ fn main() -> ExitCode {
     preload::rows(&mut table);
     // A recorder and a subscriber cannot be taken out again.
     functions::observed_rows(&mut table);
+    block_on(Backend::current().shutdown());
 
     if let Some(path) = chart {
         std::fs::write(path, chart::svg(&table.ratios)).unwrap();
