@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::path::Path;
-use std::sync::Weak;
 use std::time::Duration;
 
 use super::{Backend, Builder};
@@ -57,7 +56,7 @@ impl Backend {
     /// They are also logged, a minute after each reading of the file.
     pub fn unmatched_overrides(&self) -> Vec<String> {
         let roster = self.registry().roster.lock();
-        let caches: Vec<_> = roster.caches.iter().filter_map(Weak::upgrade).collect();
+        let caches = roster.live();
         let names: HashSet<&str> = caches.iter().map(|cache| &**cache.name()).collect();
         roster.tunings.keys().filter(|name| !names.contains(name.as_str())).cloned().collect()
     }
@@ -68,7 +67,7 @@ impl Backend {
             .map(|(name, tuning, table)| (name, (tuning, table)))
             .collect();
         let mut roster = self.registry().roster.lock();
-        let caches: Vec<_> = roster.caches.iter().filter_map(Weak::upgrade).collect();
+        let caches = roster.live();
         for cache in &caches {
             if let Some((tuning, table)) = entries.get(&**cache.name()) {
                 cache.check(tuning).map_err(|error| table.blame(&error))?;

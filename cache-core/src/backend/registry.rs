@@ -58,9 +58,15 @@ pub(crate) trait Managed: Send + Sync {
 
 #[derive(Default)]
 pub(super) struct Roster {
-    pub(super) caches: Vec<Weak<dyn Managed>>,
+    caches: Vec<Weak<dyn Managed>>,
     /// From the config file, by cache name.
     pub(super) tunings: BTreeMap<String, Tuning>,
+}
+
+impl Roster {
+    pub(super) fn live(&self) -> Vec<Arc<dyn Managed>> {
+        self.caches.iter().filter_map(Weak::upgrade).collect()
+    }
 }
 
 #[derive(Default)]
@@ -117,7 +123,7 @@ impl Registry {
     }
 
     pub(crate) fn caches(&self) -> Vec<Arc<dyn Managed>> {
-        self.roster.lock().caches.iter().filter_map(Weak::upgrade).collect()
+        self.roster.lock().live()
     }
 
     pub(crate) fn note_use(&self, name: &str) {

@@ -197,11 +197,11 @@ impl<T> Local<T> {
             self.map.get_key_value(&key.borrowed(), &guard).filter(|(_, slot)| slot.item.is_some())
         };
         // The first look spares most calls the lock.
-        let Some((mut fifo, (resident, old))) =
-            occupied().and_then(|_| Some((self.fifo.lock(), occupied()?)))
-        else {
+        if occupied().is_none() {
             return;
-        };
+        }
+        let mut fifo = self.fifo.lock();
+        let Some((resident, old)) = occupied() else { return };
         old.refund(&mut fifo);
         fifo.vacant += 1;
         let (reads, in_main) = (old.reads.load(Relaxed).into(), old.in_main.load(Relaxed).into());

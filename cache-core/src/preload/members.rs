@@ -170,7 +170,10 @@ impl<T: Member> Members<T> {
         let ids = std::iter::from_fn(|| {
             let gap = match rest {
                 // In MessagePack, a small number is itself.
-                [small @ ..0x80, ..] => u64::from(*rest.split_off_first().unwrap_or(small)),
+                [small @ ..0x80, after @ ..] => {
+                    rest = after;
+                    u64::from(*small)
+                }
                 _ => rmp::decode::read_int(&mut rest).ok()?,
             };
             id = id.checked_add(gap)?;

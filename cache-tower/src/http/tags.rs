@@ -70,13 +70,17 @@ impl Tags {
 
     /// Gives `None` for a tag that has a parameter which the path lacks.
     pub(super) fn of(&self, path: &str) -> Vec<Option<String>> {
-        // Under `nest_service`, a route has a slash at its end that the path may not.
-        let with_slash = format!("{path}/");
-        let parameters = self
-            .route
-            .as_ref()
-            .and_then(|route| route.at(path).or(route.at(&with_slash)).ok())
-            .map(|found| found.params);
+        let with_slash;
+        let found = match self.route.as_ref().map(|route| (route, route.at(path))) {
+            None => None,
+            Some((_, Ok(found))) => Some(found),
+            // Under `nest_service`, a route has a slash at its end that the path may not.
+            Some((route, Err(_))) => {
+                with_slash = format!("{path}/");
+                route.at(&with_slash).ok()
+            }
+        };
+        let parameters = found.map(|found| found.params);
         let value = |name: &str| {
             Some(
                 percent_decode_str(parameters.as_ref()?.get(name)?)

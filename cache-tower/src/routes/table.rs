@@ -70,24 +70,21 @@ impl Route {
         fn bind<P: Protocol>(
             shared: &mut Arc<Shared<P>>,
             pattern: &str,
-            settle: impl Fn(&Binding) -> Option<Binding>,
+            binding: &Binding,
+            is_from_file: bool,
         ) -> Result<(), String> {
             shared.spec.policy.validate().map_err(|error| error.to_string())?;
             shared.spec.protocol.clone().bind(pattern)?;
-            if let Some(binding) = settle(&shared.spec.binding) {
-                *shared = Shared::new(Spec { binding, ..shared.spec.clone() });
+            if is_from_file {
+                *shared = Shared::new(Spec { binding: binding.clone(), ..shared.spec.clone() });
+            } else {
+                // A layer from code stays the same layer, since its handles must go on working.
+                shared.spec.binding.follow(binding);
             }
             Ok(())
         }
 
-        // A layer from code stays the same layer, since its handles must go on working.
-        let settle = |own: &Binding| {
-            if self.source.is_empty() {
-                own.follow(binding);
-            }
-            (!self.source.is_empty()).then(|| binding.clone())
-        };
-        let pattern = &self.pattern;
+        let (pattern, is_from_file) = (&self.pattern, !self.source.is_empty());
         if self.is_grpc
             && (pattern.split('/').skip(1).filter(|part| !part.is_empty()).count() != 2
                 || pattern.contains(['{', '*', ' ']))
@@ -107,9 +104,9 @@ impl Route {
         }
         match (&mut self.cache, self.is_grpc) {
             (None, _) => {}
-            (Some(Cached::Http(shared)), false) => bind(shared, pattern, settle)?,
+            (Some(Cached::Http(shared)), false) => bind(shared, pattern, binding, is_from_file)?,
             #[cfg(feature = "grpc")]
-            (Some(Cached::Grpc(shared)), true) => bind(shared, pattern, settle)?,
+            (Some(Cached::Grpc(shared)), true) => bind(shared, pattern, binding, is_from_file)?,
             _ => {
                 return Err(format!(
                     "`{pattern}` has a layer of the other protocol; a path takes `cache`, and a method `cache_grpc`"
@@ -118,7 +115,11 @@ impl Route {
         }
         self.limit = self.limit.map(|limit| {
             limit.change(|gate| {
-                gate.binding = settle(&gate.binding).unwrap_or(gate.binding.clone());
+                if is_from_file {
+                    gate.binding = binding.clone();
+                } else {
+                    gate.binding.follow(binding);
+                }
                 gate.methods = None;
             })
         });

@@ -120,22 +120,18 @@ impl Server {
         let mut builder = SentinelClientBuilder::new(sentinels, name, SentinelServerType::Master)?
             .set_client_to_redis_db(login.db())
             .set_client_to_redis_tcp_settings(self.info.tcp_settings().clone());
-        builder = login
-            .username()
-            .into_iter()
-            .fold(builder, SentinelClientBuilder::set_client_to_redis_username);
-        builder = login
-            .password()
-            .into_iter()
-            .fold(builder, SentinelClientBuilder::set_client_to_redis_password);
-        builder = auth
-            .username()
-            .into_iter()
-            .fold(builder, SentinelClientBuilder::set_client_to_sentinel_username);
-        builder = auth
-            .password()
-            .into_iter()
-            .fold(builder, SentinelClientBuilder::set_client_to_sentinel_password);
+        if let Some(user) = login.username() {
+            builder = builder.set_client_to_redis_username(user);
+        }
+        if let Some(password) = login.password() {
+            builder = builder.set_client_to_redis_password(password);
+        }
+        if let Some(user) = auth.username() {
+            builder = builder.set_client_to_sentinel_username(user);
+        }
+        if let Some(password) = auth.password() {
+            builder = builder.set_client_to_sentinel_password(password);
+        }
         if matches!(self.info.addr(), ConnectionAddr::TcpTls { .. }) {
             builder = builder
                 .set_client_to_redis_tls_mode(TlsMode::Secure)
