@@ -171,9 +171,12 @@ impl Counters {
     }
 
     /// Counts a call, and emits its one event.
+    #[inline]
     pub(crate) fn record(&self, cache: &str, outcome: Outcome, reason: &'static str) {
         self.rows.get_or_default().raise(outcome as usize, 1);
-        emit(cache, outcome, reason);
+        if LevelFilter::current() >= Level::DEBUG {
+            emit(cache, outcome, reason);
+        }
     }
 
     #[inline(always)]
@@ -193,6 +196,7 @@ impl Counters {
     }
 }
 
+#[cold]
 fn emit(cache: &str, outcome: Outcome, reason: &str) {
     match outcome {
         Outcome::LocalHit => {
