@@ -82,12 +82,18 @@ impl<T> Local<T> {
         read: impl FnOnce(&T, Thread) -> Option<R>,
     ) -> Option<R> {
         let guard = self.map.guard();
-        let slot = self.map.get(&key, &guard)?;
-        let reads = slot.reads.load(Relaxed);
-        if reads < MAX_READS {
-            slot.reads.store(reads + 1, Relaxed);
-        }
-        read(slot.item.as_ref()?, Thread(guard.thread_id()))
+        let found = self.map.get(&key, &guard).and_then(
+            #[inline(always)]
+            |slot| {
+                let reads = slot.reads.load(Relaxed);
+                if reads < MAX_READS {
+                    slot.reads.store(reads + 1, Relaxed);
+                }
+                read(slot.item.as_ref()?, Thread(guard.thread_id()))
+            },
+        );
+        release(guard);
+        found
     }
 
     /// Like [`read`](Self::read), but does not count as a use.
@@ -245,6 +251,13 @@ impl<T> Local<T> {
         let fifo = self.fifo.lock();
         (fifo.len() as u64, fifo.weight())
     }
+}
+
+/// Dropping a guard ends in a call to a cold function. Inlined into a hit, that call is placed far
+/// from it, and with some layouts of the code doubles the hit's time.
+#[inline(never)]
+fn release(guard: impl Guard) {
+    drop(guard);
 }
 
 /// A small number that no other running thread has. A read knows it at no cost.
