@@ -104,8 +104,10 @@ impl Remote {
         let parsed = token
             .split_once(' ')
             .and_then(|(made, nonce)| made.parse().ok().zip(u64::from_str_radix(nonce, 16).ok()));
-        let (newest, sum) =
+        let (newest, nonce): (u64, u64) =
             parsed.ok_or_else(|| RedisError::Refused("a tag's token is damaged".into()))?;
+        // A late copy of a request can make a token again with the same nonce, but not the same time.
+        let sum = nonce.wrapping_add(newest);
         let invalidated = self.node.clock.now() - Duration::from_millis(quiet_for);
         Ok(Stamp { newest, sum, checked, invalidated, expires: checked + life })
     }

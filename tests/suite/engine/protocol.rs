@@ -81,6 +81,17 @@ on_redis! {
         assert_eq!((origin.read(&other).await, origin.read(&deaf).await), (Ok(2), Ok(2)));
     }
 
+    async fn a_late_copy_of_a_request_for_a_token_does_not_revive_a_local_value(fleet) {
+        let ((node, proxy), origin) = (fleet.proxied().await, Origin::new(1));
+        let cache = node.local_cache::<u64, u64>("rows", Policy::ttl(MINUTE)).tags(|_| ["tag"]);
+        assert_eq!(origin.read(&cache).await, Ok(1));
+        let request = proxy.take_log().into_iter().rfind(|command| command.has("test:tag/#'tag'")).unwrap();
+        origin.set(2);
+        node.invalidate_tag("tag").await.unwrap();
+        fleet.redis().run::<redis::Value>(&request.0);
+        assert_eq!(origin.read(&cache).await, Ok(2));
+    }
+
     async fn a_value_may_grow_big_and_shrink_again(fleet) {
         let [a, b] = fleet.caches::<2, String>(Policy::ttl(ms(300)).stale_if_error(MINUTE)).await;
         for size in [10, 1 << 20, 10, 1 << 17] {
