@@ -130,7 +130,11 @@ impl<'a> Checker<'a> {
                         });
                         !(invalidated || failed || self.is_troubled(from, to))
                     });
-                self.require(2, second.is_none(), (entry, first, second))?;
+                self.require(
+                    2,
+                    second.is_none(),
+                    (entry, first, second, &loads[at.saturating_sub(4)..at]),
+                )?;
             }
         }
         Ok(())

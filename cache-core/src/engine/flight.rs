@@ -36,6 +36,8 @@ pub(super) struct Flight<V> {
     pub(super) missed: AtomicBool,
     /// Whether its load has failed. It lasts until Redis has the lease back.
     pub(super) failed: AtomicBool,
+    /// How many loads it has seen fail, its own or other nodes'.
+    pub(super) failures: AtomicUsize,
     leaders: AtomicUsize,
     /// The thread that is running its loader at this moment, or zero.
     running_on: AtomicUsize,
@@ -47,8 +49,7 @@ pub(super) struct Flight<V> {
 pub(super) enum Landing<V> {
     Value(Hit<V>),
     Declined,
-    /// With the number of loads in a row that its leader has seen fail.
-    Failed(u8),
+    Failed,
     Abandoned,
 }
 
@@ -176,6 +177,7 @@ impl<V: Value> Engine<V> {
             address: OnceLock::new(),
             missed: is_refresh.into(),
             failed: false.into(),
+            failures: AtomicUsize::new(0),
             leaders: AtomicUsize::new(0),
             running_on: AtomicUsize::new(0),
             outcome: OnceLock::new(),

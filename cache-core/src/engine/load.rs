@@ -22,7 +22,6 @@ pub(super) struct Load<V: Value> {
     pub(super) started: Instant,
     /// It began within `hold_off` of an invalidation.
     pub(super) held_off: bool,
-    pub(super) failures: u8,
 }
 
 impl<V: Value> Load<V> {
@@ -124,9 +123,10 @@ impl<V: Value> Load<V> {
     }
 
     pub(super) fn fail(mut self: Box<Self>) -> Option<Hit<V>> {
-        self.lead.on_drop = Landing::Failed(self.failures.saturating_add(1));
+        self.lead.on_drop = Landing::Failed;
         let Lead { engine, flight, .. } = &self.lead;
         flight.failed.store(true, Relaxed);
+        flight.failures.fetch_add(1, Relaxed);
         engine.stats.bump(Count::LoadError);
         if flight.is_refresh {
             tracing::warn!(

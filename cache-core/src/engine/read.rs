@@ -16,7 +16,7 @@ use crate::redis::{Ending, History, Take};
 /// How often a waiter asks Redis again, in case a notice was lost.
 const POLL: Duration = Duration::from_millis(200);
 /// After this many failed loads in a row, waiters stop waiting for each other.
-pub(crate) const MAX_FAILURES: u8 = 2;
+pub(crate) const MAX_FAILURES: usize = 2;
 
 /// What a caller must do next.
 #[must_use]
@@ -40,7 +40,8 @@ struct Reader<'a, V: Value> {
     began: Instant,
     may_wait: bool,
     reason: &'static str,
-    failures: u8,
+    /// How many failed loads it has waited for.
+    failures: usize,
 }
 
 enum Turn<V: Value> {
@@ -248,6 +249,8 @@ impl<V: Value> Reader<'_, V> {
         }
         self.reason = "after_waiting";
         let (clock, had_failed) = (&self.engine.clock, flight.failed.load(Relaxed));
+        // Failures from before this call do not count against it.
+        let earlier_failures = flight.failures.load(Relaxed);
         loop {
             let lock = self.settings.is_lock();
             match clock
@@ -256,10 +259,8 @@ impl<V: Value> Reader<'_, V> {
             {
                 Some(Landing::Value(hit)) => return self.serve(hit),
                 Some(Landing::Declined) if !lock => return self.load_alone("declined"),
-                // That failure was before this call, so it does not count against it.
-                Some(Landing::Failed(_)) if had_failed => return Turn::Again,
-                Some(Landing::Failed(failures)) => {
-                    self.failures = failures.max(self.failures.saturating_add(1));
+                Some(Landing::Failed) => {
+                    self.failures += flight.failures.load(Relaxed) - earlier_failures;
                     return if self.failures < MAX_FAILURES {
                         Turn::Again
                     } else {
@@ -299,7 +300,10 @@ impl<V: Value> Reader<'_, V> {
             // Made before the read, so that a notice that overtakes the reply is not lost.
             let notice = engine.hub.node.bell(&engine.name, self.key).notified();
             let (answer, ending) = engine.consult(&flight, false, take, &mut history).await;
-            self.failures = self.failures.saturating_add((ending == Some(Ending::Failed)).into());
+            if ending == Some(Ending::Failed) {
+                self.failures += 1;
+                flight.failures.fetch_add(1, Relaxed);
+            }
             flight.missed.store(!matches!(answer, Answer::Found(_)), Relaxed);
             let declined = ending == Some(Ending::Declined) && !self.settings.is_lock();
             let scattered =
@@ -320,7 +324,7 @@ impl<V: Value> Reader<'_, V> {
                     return self.load_alone("declined");
                 }
                 _ if scattered => {
-                    lead.on_drop = Landing::Failed(self.failures);
+                    lead.on_drop = Landing::Failed;
                     drop((answer, lead));
                     return self.scatter(&flight);
                 }
@@ -328,12 +332,7 @@ impl<V: Value> Reader<'_, V> {
                     if engine.hub.remote.is_some() && grant.stamp.is_none() {
                         self.reason = "without_redis";
                     }
-                    return Turn::Done(Step::Load(Ticket::lead(
-                        lead,
-                        grant,
-                        self.began,
-                        self.failures,
-                    )));
+                    return Turn::Done(Step::Load(Ticket::lead(lead, grant, self.began)));
                 }
                 Answer::Busy { until } => until,
             };

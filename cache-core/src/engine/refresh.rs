@@ -50,7 +50,7 @@ impl<V: Value> Refresh<V> {
         let began = lead.flight.checked.get();
         match lead.engine.consult(&lead.flight, true, Take::Lease, &mut History::default()).await.0
         {
-            Answer::Free(grant) => Ok(Ticket::lead(lead, grant, began, 0)),
+            Answer::Free(grant) => Ok(Ticket::lead(lead, grant, began)),
             Answer::Found(hit) => {
                 lead.land(|| Landing::Value(hit.clone()));
                 Err(Some(hit))

@@ -26,7 +26,7 @@ enum Role<V: Value> {
 }
 
 impl<V: Value> Ticket<V> {
-    pub(super) fn lead(lead: Lead<V>, grant: Grant, began: Instant, failures: u8) -> Self {
+    pub(super) fn lead(lead: Lead<V>, grant: Grant, began: Instant) -> Self {
         let (engine, flight) = (&lead.engine, &lead.flight);
         let (started, hold_off) = (engine.clock.now(), flight.policy.settings().hold_off);
         flight.last_load.advance(started);
@@ -41,7 +41,7 @@ impl<V: Value> Ticket<V> {
             started < invalidated + hold_off
         };
         engine.stats.bump(Count::Load);
-        Self(Role::Lead(Box::new(Load { grant, lead, began, started, held_off, failures })))
+        Self(Role::Lead(Box::new(Load { grant, lead, began, started, held_off })))
     }
 
     pub(super) fn pass(engine: &Arc<Engine<V>>, key: &Key) -> Self {

@@ -66,10 +66,9 @@ impl<V: Value> Engine<V> {
             }
             .await;
         }
-        let stored =
-            Box::new(Load { grant, lead, began: started, started, held_off: false, failures: 0 })
-                .store(&value, life)
-                .await;
+        let stored = Box::new(Load { grant, lead, began: started, started, held_off: false })
+            .store(&value, life)
+            .await;
         confirmation.map_err(Error::Unconfirmed).and(stored.map(drop))
     }
 }

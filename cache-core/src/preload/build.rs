@@ -58,7 +58,7 @@ impl<V: Value> Preload<V> {
                 self.stats.record(&self.name, outcome, reason);
                 return R::from_result(Ok(loaded.value.clone()));
             }
-            if self.state.lock().failures >= failures + u64::from(MAX_FAILURES) {
+            if self.state.lock().failures >= failures + MAX_FAILURES {
                 self.stats.record(&self.name, Outcome::Pass, "loads_failing");
                 return R::from_result(self.run(async { load.await.into_result() }).await);
             }

@@ -67,7 +67,7 @@ struct State {
     /// A snapshot in Redis that this code cannot decode.
     unreadable: Option<u64>,
     /// How many loads have failed on this node.
-    failures: u64,
+    failures: usize,
     /// Since when callers have waited for a first load, and how often one has been taken over.
     waiting: Option<(Instant, u32)>,
     last_rebuild: Option<Instant>,

@@ -114,6 +114,25 @@ on_both! {
         assert_eq!((leader.await.unwrap(), all(waiters).await), (Err(Failure::Origin), vec![Err(Failure::Origin); 12]));
     }
 
+    async fn those_who_waited_for_only_the_second_failure_still_share_a_load(fleet) {
+        let caches: [_; 3] = fleet.caches(Policy::ttl(MINUTE)).await;
+        let origin = Origin::new(7);
+        origin.fail(true);
+        let _leader = origin.held_read(&caches[0]).await;
+        let _early = origin.waiters(&caches[1..], 1).await;
+        origin.hold(1);
+        origin.reaches(2).await;
+        let late = origin.waiters(&caches[1..], 4).await;
+        origin.fail(false);
+        origin.hold(9);
+        origin.reaches(4).await;
+        sleep(ms(150)).await;
+        // The early waiter who did not retry loads alone, beside one load for the late ones.
+        assert_eq!(origin.loads(), 4);
+        origin.release();
+        assert_eq!(all(late).await, [Ok(7); 8]);
+    }
+
     async fn under_lock_a_waiter_takes_over_from_a_failed_holder(fleet) {
         let caches: [_; 2] = fleet.caches(Policy::lock(MINUTE).wait(secs(10))).await;
         let origin = Origin::new(7);
