@@ -79,7 +79,9 @@ pub fn rows(table: &mut Table) {
         table.add(format!("Constant eviction, {}", plural(threads, "thread")), || {
             let (work, ours, moka) =
                 (Workload::new(20 * CAPACITY, threads), leak(ours(CAPACITY)), leak(moka(CAPACITY)));
+            let quick = leak(crate::traces::Quick::new(CAPACITY));
             Row::ours(work.time(move |id| get(ours, id)))
+                .peer("quick_cache", work.time(move |id| quick.get(id)))
                 .peer("cached", work.time(bounded))
                 .peer("moka", work.time(move |id| moka.get_with(id, ready(id))))
         });

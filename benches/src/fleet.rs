@@ -37,7 +37,7 @@ pub fn plain(redis: &RedisServer) -> MultiplexedConnection {
 type Shared = Arc<amalgam::Cache<String>>;
 
 /// With its shared tier, its notices and its lock. `bypass` leaves out its local tier.
-fn peer(redis: &RedisServer, bypass: bool) -> Shared {
+pub fn peer(redis: &RedisServer, bypass: bool) -> Shared {
     block_on(async {
         let builder = amalgam()
             .default_options(amalgam::EntryOptions::new(HOUR).with_skip_memory(bypass, bypass))
@@ -55,12 +55,12 @@ fn ours(backend: &Backend, bypass: bool) -> Cache<u64, String> {
     backend.cache("rows", Policy::ttl(HOUR).capacity(if bypass { 0 } else { 100_000 }))
 }
 
-async fn get(cache: Cache<u64, String>, key: u64, size: usize) -> String {
+pub async fn get(cache: Cache<u64, String>, key: u64, size: usize) -> String {
     let Ok(value) = cache.get_or_load(&key, || ready(Ok::<_, Infallible>("x".repeat(size)))).await;
     value
 }
 
-async fn get_theirs(cache: Shared, key: u64, size: usize) -> String {
+pub async fn get_theirs(cache: Shared, key: u64, size: usize) -> String {
     amalgam_get(&cache, &key.to_string(), move || "x".repeat(size)).await
 }
 

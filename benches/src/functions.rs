@@ -37,8 +37,7 @@ pub struct Filter {
 
 pair!(plain(id: u64 as u64) -> u64 { id });
 pair!(tagged(id: u64 as u64) -> u64 { id } tags = ["user:{id}"]);
-// Checking a million copies with Redis would take longer than the row does.
-pair!(million(id: u64 as u64) -> u64 { id } capacity = 1_000_000, local_ttl = "1h");
+pair!(million(id: u64 as u64) -> u64 { id } capacity = 1_000_000);
 pair!(by_text(name: &str as String, page: u32 as u32) -> Arc<String> { Arc::new(format!("{name} {page}")) });
 pair!(by_struct(filter: &Filter as Filter) -> u32 { filter.page });
 pair!(sized(id: u64 as u64, size: usize as usize) -> String { id.to_string() + &"x".repeat(size) });
@@ -99,7 +98,9 @@ fn with_peers(row: Row, work: Workload) -> Row {
         leak((0..10_000).map(|id| (id, (id, u64::MAX))).collect::<foldhash::HashMap<u64, _>>()),
         leak(quanta::Clock::new()),
     );
+    let quick = leak(crate::traces::Quick::new(100_000));
     row.peer("cached", work.time(plain::theirs))
+        .peer("quick_cache", work.time(move |id| quick.get(id)))
         .peer("amalgam", work.time(move |id| amalgam_get(amalgam, &keys[id as usize], move || id)))
         .peer("moka", work.time(move |id| moka.get_with(id, ready(id))))
         .peer("hitbox", work.time(move |id| hitbox_function(id).cache(hitbox)))

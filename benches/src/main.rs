@@ -12,6 +12,8 @@ mod memory;
 mod preload;
 mod row;
 mod socket;
+mod traces;
+mod warm;
 
 use std::process::ExitCode;
 
@@ -38,6 +40,8 @@ fn main() -> ExitCode {
     block_on(connect(&redis)).install().unwrap();
     functions::rows(&mut table);
     churn::rows(&mut table);
+    traces::rows(&mut table);
+    warm::rows(&mut table);
     memory::rows(&mut table);
     layers::rows(&mut table);
     socket::rows(&mut table);

@@ -3,7 +3,7 @@
 use std::process::{Command, ExitCode};
 
 use crate::measure::block_on;
-use crate::row::{Row, Table, Unit};
+use crate::row::{Row, Table, Target, Unit};
 use crate::{churn, functions, preload};
 
 pub const CHILD: &str = "--memory-of";
@@ -40,6 +40,12 @@ pub fn child(subject: &str) -> ExitCode {
                     churn::get(&ours, key).await;
                 }
             }
+            ("quick_cache", _) => {
+                let quick = crate::measure::leak(crate::traces::Quick::new(ENTRIES));
+                for key in 0..ENTRIES {
+                    quick.get(key).await;
+                }
+            }
             _ => {
                 for key in 0..ENTRIES {
                     moka.insert(key, key).await
@@ -55,6 +61,12 @@ pub fn child(subject: &str) -> ExitCode {
 pub fn rows(table: &mut Table) {
     let each = |subject| move || growth(subject) / ENTRIES as f64;
     table.add("Memory for each entry, `u64` to `u64`", || {
-        Row::ours(each("ours")).peer("moka", each("moka")).unit(Unit::Bytes).rounds(1)
+        Row::ours(each("ours"))
+            .peer("moka", each("moka"))
+            .peer("quick_cache", each("quick_cache"))
+            .limit("key and value", || 16.0)
+            .must(Target::Within("key and value", 124.0))
+            .unit(Unit::Bytes)
+            .rounds(1)
     });
 }

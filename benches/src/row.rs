@@ -138,7 +138,7 @@ impl Table {
     /// `make` runs only if the row is wanted.
     pub fn add(&mut self, name: impl Into<String>, make: impl FnOnce() -> Row) {
         let name = name.into();
-        if !name.to_lowercase().contains(&self.filter) {
+        if !self.filter.split('|').any(|filter| name.to_lowercase().contains(filter)) {
             return;
         }
         let mut row = make();

@@ -10,34 +10,65 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::backend::Owner;
+pub use crate::backend::{CacheReport, Console, LimitReport};
 #[cfg(feature = "config")]
 pub use crate::config::{Document, Table, Word};
-pub use crate::engine::{Age, Call, Engine, Hit, Refresh, Returns, Source, Step, Ticket};
-pub use crate::observe::{CacheReport, Console, LimitReport, Outcome, SnapshotReport};
-pub use crate::policy::{Lifetime, Options, Tuning};
+use crate::engine::Blueprint;
+pub use crate::engine::{
+    Age, Call, Engine, Hit, Kept, Partition, Refresh, Soon, Source, Step, Ticket,
+};
+pub use crate::key::{Identify, Identity, is_plain};
+pub use crate::observe::{Outcome, SnapshotReport};
+pub use crate::policy::{Lifetime, Tuning};
+use crate::registry::Owner;
+pub use crate::value::Erased;
+use crate::value::Functions;
 use crate::{Backend, Policy, Value};
 
-impl<V: Value + Serialize + DeserializeOwned> Engine<V> {
-    /// The engine under a name that the user chose, by the rules of [`Backend::cache`].
-    pub fn named(backend: &Backend, name: &str, policy: Policy<V>) -> Arc<Self> {
-        backend.shared_engine(name, Some(Owner::Key(TypeId::of::<Self>())), policy)
-    }
-
-    /// An engine under a name that was made up, and that others may have too. They share entries
-    /// in Redis and invalidations, but each has its own local tier and policy.
-    pub fn unclaimed(backend: &Backend, name: &str, policy: Policy<V>) -> Arc<Self> {
-        backend.shared_engine(name, None, policy)
-    }
+/// Whose entries an engine shares in Redis.
+#[derive(Clone, Copy, Debug)]
+pub enum Sharing {
+    /// The user chose its name, and the rules of [`Backend::cache`] apply.
+    Named,
+    /// Its name was made up, and others may have it too. It has a local tier and a policy of its
+    /// own, and shares entries within its partition.
+    Unnamed(Partition),
 }
 
-/// A cryptographic digest of a value's canonical form, which is the same in every process.
-pub fn digest<T: Serialize + ?Sized>(value: &T) -> Option<[u8; 32]> {
-    crate::key::KeyRef::encode(value, |key| key.digest()).ok()
+/// An engine for values of type `V` under keys of type `K`.
+pub fn engine<K: ?Sized, V: Value + Serialize + DeserializeOwned>(
+    backend: &Backend,
+    name: &str,
+    policy: Policy<V>,
+    sharing: Sharing,
+) -> Arc<Engine> {
+    let (owner, partition) = match sharing {
+        Sharing::Named => (Some(Owner::Key(TypeId::of::<V>())), None),
+        Sharing::Unnamed(partition) => (None, Some(partition)),
+    };
+    let (recipe, identifies) = (policy.into_recipe(), !is_plain(std::any::type_name::<K>()));
+    backend.engine(
+        Blueprint {
+            name: name.into(),
+            recipe,
+            functions: Functions::shared::<V>(),
+            identifies,
+            partition,
+        },
+        Ok(owner),
+    )
+}
+
+/// A cryptographic digest of a value's canonical form and its identity, which is the same in every process.
+pub fn digest<T: Serialize + ?Sized>(
+    value: &T,
+    identify: Option<Identify<'_>>,
+) -> Option<[u8; 32]> {
+    crate::key::digest_of(value, identify)
 }
 
 /// Makes `rule` alone decide each value's lifetime, within `ttl` and `stale_if_error`.
-pub fn exact_lifetimes<V>(
+pub fn exact_lifetimes<V: 'static>(
     policy: Policy<V>,
     rule: impl Fn(&V) -> Option<Lifetime> + Send + Sync + 'static,
 ) -> Policy<V> {

@@ -7,10 +7,13 @@ use std::hash::{BuildHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use serde::Serialize;
 
-use crate::engine::{Call, Engine, Step, Value};
-use crate::{Error, Inspection, Invalidation, Lookup, Stats, WaitTimeout};
+use crate::engine::{Call, Engine};
+use crate::front::{Begun, Many, Miss, by_policy};
+use crate::key::Hashed;
+use crate::{Error, Inspection, Invalidation, KeyPart, Lookup, Stats, Value, WaitTimeout};
 
 type Tagger<K> = Arc<dyn Fn(&K, Call) -> Call + Send + Sync>;
 
@@ -28,14 +31,14 @@ type Tagger<K> = Arc<dyn Fn(&K, Call) -> Call + Send + Sync>;
 /// # Ok(()) }
 /// ```
 pub struct Cache<K, V> {
-    engine: Arc<Engine<V>>,
+    engine: Arc<Engine>,
     tagger: Option<Tagger<K>>,
-    key: PhantomData<fn(&K)>,
+    types: PhantomData<fn(&K) -> V>,
 }
 
 impl<K, V: Value> Cache<K, V> {
-    pub(crate) fn new(engine: Arc<Engine<V>>) -> Self {
-        Self { engine, tagger: None, key: PhantomData }
+    pub(crate) fn new(engine: Arc<Engine>) -> Self {
+        Self { engine, tagger: None, types: PhantomData }
     }
 
     /// Gives each entry tags, for [`Backend::invalidate_tag`](crate::Backend::invalidate_tag).
@@ -56,61 +59,70 @@ impl<K, V: Value> Cache<K, V> {
     /// Under `refresh`, the caller that finds the value stale reloads it, and gets the stale value
     /// if that fails. Under `lock`, a caller waits its turn for as long as it takes.
     #[inline]
-    pub async fn get_or_load<Q, E, F>(&self, key: &Q, load: impl FnOnce() -> F) -> Result<V, E>
+    pub async fn get_or_load<Q, E, F, M>(&self, key: &Q, load: impl FnOnce() -> F) -> Result<V, E>
     where
-        Q: Lookup<K> + ?Sized,
-        F: Future<Output = Result<V, E>>,
-    {
-        match self.hit(key) {
-            Some(value) => Ok(value),
-            None => Box::pin(self.engine.get(self.call(key), async { load().await }, None)).await,
-        }
-    }
-
-    /// Like [`get_or_load`](Self::get_or_load), but under `lock` it gives up after `wait`.
-    #[inline]
-    pub async fn try_get_or_load<Q, E, F>(&self, key: &Q, load: impl FnOnce() -> F) -> Result<V, E>
-    where
-        Q: Lookup<K> + ?Sized,
-        E: From<WaitTimeout>,
+        Q: Lookup<K> + KeyPart<M> + ?Sized,
+        E: 'static,
         F: Future<Output = Result<V, E>>,
     {
         match self.hit(key) {
             Some(value) => Ok(value),
             None => {
-                Box::pin(self.engine.get(self.call(key), async { load().await }, Some(E::from)))
+                Miss::<V>::new(&self.engine, self.call(key))
+                    .load(async { load().await }, by_policy, None)
                     .await
             }
         }
     }
 
-    /// Like [`get_or_load`](Self::get_or_load), but under `refresh` a stale value is returned at
-    /// once, and `load` runs in the background.
+    /// Like [`get_or_load`](Self::get_or_load), but under `lock` it gives up after `wait`.
     #[inline]
-    pub async fn get_or_refresh<Q, E, F>(
+    pub async fn try_get_or_load<Q, E, F, M>(
+        &self,
+        key: &Q,
+        load: impl FnOnce() -> F,
+    ) -> Result<V, E>
+    where
+        Q: Lookup<K> + KeyPart<M> + ?Sized,
+        E: From<WaitTimeout> + 'static,
+        F: Future<Output = Result<V, E>>,
+    {
+        match self.hit(key) {
+            Some(value) => Ok(value),
+            None => {
+                let miss = Miss::<V>::new(&self.engine, self.call(key).may_time_out(true));
+                miss.load(async { load().await }, by_policy, Some(E::from)).await
+            }
+        }
+    }
+
+    /// Like [`get_or_load`](Self::get_or_load), but under `refresh` a stale value is returned at
+    /// once, and `load` runs in the background. If the caller leaves during a load, one who waits for
+    /// it takes it on.
+    #[inline]
+    pub async fn get_or_refresh<Q, E, F, M>(
         &self,
         key: &Q,
         load: impl FnOnce() -> F + Send + 'static,
     ) -> Result<V, E>
     where
-        Q: Lookup<K> + ?Sized,
+        Q: Lookup<K> + KeyPart<M> + ?Sized,
         E: 'static,
         F: Future<Output = Result<V, E>> + Send + 'static,
     {
         if let Some(value) = self.hit(key) {
             return Ok(value);
         }
-        Box::pin(async {
-            let load = async move { load().await };
-            match self.engine.begin(&self.call(key)).await {
-                Step::Stale(hit, refresh) => {
-                    refresh.spawn_load(load);
-                    Ok(hit.value)
-                }
-                step => self.engine.follow(step, load, None).await,
+        let load = async move { load().await };
+        match Miss::<V>::new(&self.engine, self.call(key)).or_stale().await {
+            Begun::Stale(value, refresh) => {
+                refresh.spawn(Box::new(|ticket| {
+                    Box::pin(Miss::<V>::of_ticket(ticket).load(load, by_policy, None).map(drop))
+                }));
+                Ok(value)
             }
-        })
-        .await
+            Begun::Other(miss) => Box::pin(miss.hand_on(load)).await,
+        }
     }
 
     /// Drops the key's entry on every node. Once this returns, no call that starts on this node
@@ -129,8 +141,13 @@ impl<K, V: Value> Cache<K, V> {
     }
 
     /// Invalidates the key, and keeps `value` for it unless the policy declines that.
-    pub async fn put<Q: Lookup<K> + ?Sized>(&self, key: &Q, value: V) -> Result<(), Error> {
-        self.engine.put(self.call(key), value).await
+    pub async fn put<Q: Lookup<K> + KeyPart<M> + ?Sized, M>(
+        &self,
+        key: &Q,
+        value: V,
+    ) -> Result<(), Error> {
+        let put = self.engine.put(self.call(key), &value);
+        put.await
     }
 
     /// Invalidates every key, on every node.
@@ -139,7 +156,10 @@ impl<K, V: Value> Cache<K, V> {
     }
 
     /// Where the key's value is, how old it is, and who is loading it.
-    pub async fn inspect<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Result<Inspection, Error> {
+    pub async fn inspect<Q: Lookup<K> + KeyPart<M> + ?Sized, M>(
+        &self,
+        key: &Q,
+    ) -> Result<Inspection, Error> {
         self.engine.inspect(self.call(key)).await
     }
 
@@ -153,7 +173,7 @@ impl<K, V: Value> Cache<K, V> {
         self.engine.name()
     }
 
-    pub(crate) fn engine(&self) -> &Arc<Engine<V>> {
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.engine
     }
 
@@ -163,12 +183,12 @@ impl<K, V: Value> Cache<K, V> {
     }
 
     #[inline(always)]
-    fn hit<Q: Serialize + ?Sized>(&self, key: &Q) -> Option<V> {
-        self.engine.hit(key, self.tagger(), |value, _| Some(value.clone()))
+    fn hit<Q: Serialize + KeyPart<M> + ?Sized, M>(&self, key: &Q) -> Option<V> {
+        self.engine.hit(key, &|identity| key.identify(identity), self.tagger())
     }
 
-    fn call<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Call {
-        self.tag(Call::new(key), || key.to_key())
+    fn call<Q: Lookup<K> + KeyPart<M> + ?Sized, M>(&self, key: &Q) -> Call {
+        self.tag(self.engine.call(key, &|identity| key.identify(identity)), || key.to_key())
     }
 
     pub(crate) fn tag<B: Borrow<K>>(&self, call: Call, key: impl FnOnce() -> B) -> Call {
@@ -192,15 +212,21 @@ impl<K: Serialize + Clone + Eq + Hash, V: Value> Cache<K, Option<V>> {
     ) -> Result<HashMap<K, V, S>, E>
     where
         S: BuildHasher + Default,
+        E: 'static,
         F: Future<Output = Result<HashMap<K, V, S>, E>>,
     {
-        self.engine.get_map(keys, |key| self.hit(key), |key| self.call(key), load).await
+        let (many, calls) = Many::look_up(
+            keys,
+            |key| self.hit::<K, Hashed>(key),
+            |key| self.call::<K, Hashed>(key),
+        );
+        Ok(many.complete((&self.engine, calls), load, by_policy, false).await?.0)
     }
 }
 
 impl<K, V> Clone for Cache<K, V> {
     fn clone(&self) -> Self {
-        Self { engine: self.engine.clone(), tagger: self.tagger.clone(), key: PhantomData }
+        Self { engine: self.engine.clone(), tagger: self.tagger.clone(), types: PhantomData }
     }
 }
 

@@ -1,7 +1,7 @@
-//! Monotonic time. Nothing in the crate reads the wall clock.
+//! Monotonic time. Nothing in the crate goes by the wall clock.
 
-use std::num::NonZeroU64;
 use std::ops::{Add, Sub};
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -9,21 +9,47 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Instant(u64);
 
+/// Clocks start late, which leaves room for what happened before the process did. Tokio's starts
+/// so much earlier than the system's that none of its times is ever [surely ahead](Instant::is_surely_ahead).
+const SYSTEM_START: u64 = 1 << 62;
+const TOKIO_START: u64 = 1 << 60;
+
 impl Instant {
     pub(crate) const LONG_AGO: Self = Self(0);
     pub(crate) const NEVER: Self = Self(u64::MAX);
 
-    /// Clocks start here, which leaves room for what happened before the process did.
-    const START: Self = Self(1 << 60);
+    pub(crate) fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
+    pub(crate) fn as_nanos(self) -> u64 {
+        self.0
+    }
+
+    /// Where `time` falls, given that this instant was `now` on the same other clock, in microseconds.
+    pub(crate) fn shifted(self, now: u64, time: u64) -> Self {
+        self + Duration::from_micros(time.saturating_sub(now))
+            - Duration::from_micros(now.saturating_sub(time))
+    }
+
+    /// Goes by the kernel's last tick, which is cheap to read. If this is false, only the [`Clock`] can tell.
+    #[inline(always)]
+    pub(crate) fn is_surely_ahead(self) -> bool {
+        // A tick is due every few milliseconds, but may come late.
+        const LAG: u64 = 100_000_000;
+        system::last_tick().is_some_and(|tick| SYSTEM_START + LAG + tick < self.0)
+    }
 }
 
+#[inline]
 fn nanos(duration: Duration) -> u64 {
-    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+    duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos().into())
 }
 
 impl Add<Duration> for Instant {
     type Output = Self;
 
+    #[inline]
     fn add(self, later_by: Duration) -> Self {
         Self(self.0.saturating_add(nanos(later_by)))
     }
@@ -54,8 +80,13 @@ impl AtomicInstant {
         Self(AtomicU64::new(at.0))
     }
 
+    #[inline(always)]
     pub(crate) fn get(&self) -> Instant {
         Instant(self.0.load(Relaxed))
+    }
+
+    pub(crate) fn set(&self, to: Instant) {
+        self.0.store(to.0, Relaxed);
     }
 
     pub(crate) fn advance(&self, to: Instant) {
@@ -70,18 +101,14 @@ impl AtomicInstant {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Clock {
-    /// The processor's counter, which costs a third of `std::time::Instant`.
-    Counter { counter: quanta::Clock, start: u64 },
+    System,
     /// Tokio's clock, which a test can pause and advance.
-    Tokio { start: tokio::time::Instant },
+    Tokio {
+        start: tokio::time::Instant,
+    },
 }
 
 impl Clock {
-    pub(crate) fn counter() -> Self {
-        let counter = quanta::Clock::new();
-        Self::Counter { start: counter.raw(), counter }
-    }
-
     pub(crate) fn tokio() -> Self {
         Self::Tokio { start: tokio::time::Instant::now() }
     }
@@ -89,23 +116,9 @@ impl Clock {
     #[inline]
     pub(crate) fn now(&self) -> Instant {
         match self {
-            Self::Counter { counter, start } => {
-                Instant(Instant::START.0 + counter.delta_as_nanos(*start, counter.raw()))
-            }
+            Self::System => Instant(SYSTEM_START + system::now()),
             Self::Tokio { start } => tokio_now(start),
         }
-    }
-
-    /// An earlier deadline, which is cheaper to check.
-    pub(crate) fn rough(&self, deadline: Instant) -> RoughDeadline {
-        // The kernel's ticks may come late, and at a slightly different rate.
-        const LAG: u64 = 100_000_000;
-        let (coarse, left) = (coarse_nanos(), nanos(deadline - self.now()));
-        let early = match self {
-            Self::Counter { .. } => coarse.saturating_add(left - left / 256).saturating_sub(LAG),
-            Self::Tokio { .. } => 0,
-        };
-        RoughDeadline(NonZeroU64::MIN.saturating_add(early))
     }
 
     /// Returns once this clock has reached `deadline`.
@@ -134,33 +147,65 @@ impl Clock {
     }
 }
 
-/// It is never zero, which lets an `Option` of a copy be told from its first word.
-#[derive(Clone, Copy)]
-pub(crate) struct RoughDeadline(NonZeroU64);
-
-impl RoughDeadline {
-    /// If this is false, only the [`Clock`] can tell.
-    #[inline(always)]
-    pub(crate) fn is_ahead(self) -> bool {
-        coarse_nanos() < self.0.get()
+/// The output of `future`, or `None` after `timeout`. A stall of this process does not use that up:
+/// the last quarter counts only if it ends on time, so a reply that came meanwhile gets to be read.
+pub(crate) async fn unless_slower_than<F: Future>(
+    timeout: Duration,
+    future: F,
+) -> Option<F::Output> {
+    const MAX_STALLS: usize = 8;
+    let (mut future, quarter) = (pin!(future), timeout / 4);
+    if let Ok(output) = tokio::time::timeout(3 * quarter, &mut future).await {
+        return Some(output);
     }
-}
-
-/// The time of the kernel's last tick, which costs half as much as the processor's counter.
-#[cfg(target_os = "linux")]
-#[inline(always)]
-fn coarse_nanos() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-/// No deadline is ever after this.
-#[cfg(not(target_os = "linux"))]
-fn coarse_nanos() -> u64 {
-    u64::MAX
+    for _ in 0..MAX_STALLS {
+        let started = tokio::time::Instant::now();
+        match tokio::time::timeout(quarter, &mut future).await {
+            Ok(output) => return Some(output),
+            Err(_) if started.elapsed() < 2 * quarter + Duration::from_millis(2) => break,
+            Err(_) => {}
+        }
+    }
+    None
 }
 
 #[cold]
 fn tokio_now(start: &tokio::time::Instant) -> Instant {
-    Instant::START + start.elapsed()
+    Instant(TOKIO_START) + start.elapsed()
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use rustix::time::{ClockId, clock_gettime};
+
+    #[inline(always)]
+    fn read(clock: ClockId) -> u64 {
+        let time = clock_gettime(clock);
+        time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn now() -> u64 {
+        read(ClockId::Monotonic)
+    }
+
+    #[inline(always)]
+    pub(super) fn last_tick() -> Option<u64> {
+        Some(read(ClockId::MonotonicCoarse))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use std::sync::LazyLock;
+    use std::time::Instant;
+
+    pub(super) fn now() -> u64 {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        super::nanos(START.elapsed())
+    }
+
+    pub(super) fn last_tick() -> Option<u64> {
+        None
+    }
 }

@@ -48,6 +48,13 @@ pub enum RedisError {
     ShutDown,
 }
 
+impl RedisError {
+    /// Whether Redis answered and said no, so that asking again will not help.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Denied(_) | Self::Refused(_))
+    }
+}
+
 /// A setting that cannot work.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

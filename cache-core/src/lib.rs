@@ -34,12 +34,14 @@ mod clock;
 mod codec;
 #[cfg(feature = "config")]
 mod config;
+mod context;
 mod engine;
 mod error;
 #[doc(hidden)]
 pub mod expansion;
-mod glance;
+mod front;
 mod handle;
+mod hub;
 mod invalidation;
 mod key;
 mod limit;
@@ -50,27 +52,33 @@ mod policy;
 mod preload;
 #[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod redis;
+mod registry;
+mod simple;
 mod sync;
+mod value;
 
 #[cfg(feature = "macros")]
 pub use cache_macros::{cached, invalidates, limited};
 
 #[cfg(feature = "redis")]
 pub use self::backend::Builder;
+#[cfg(feature = "metrics")]
+pub use self::backend::flush_metrics;
 pub use self::backend::{Backend, Health};
 pub use self::cache::Cache;
 #[cfg(feature = "config")]
 pub use self::config::FileError;
-pub use self::engine::{Inspection, Loader, Tier, Value};
+pub use self::context::{fresh, tag, tracked, untracked};
 pub use self::error::{
     ConfigError, ConnectError, Error, InstallError, LoadError, NotLoaded, RedisError, WaitTimeout,
 };
-pub use self::handle::{AnyKey, AsKey, Handle, Part, PreloadHandle};
+pub use self::handle::{AnyKey, AsKey, Handle, KeyParts, Part, PreloadHandle};
 pub use self::invalidation::Invalidation;
-pub use self::key::{Lookup, Secret};
+pub use self::key::{BySerde, KeyPart, Lookup, Secret};
 pub use self::limit::{Holder, LimitError, Limiter, Permit, PermitId, Usage};
-pub use self::observe::Stats;
-#[cfg(feature = "metrics")]
-pub use self::observe::flush_metrics;
-pub use self::policy::{Amount, Empty, Policy, Strategy};
+pub use self::observe::{Inspection, Loader, Stats, Tier};
+pub use self::policy::{Amount, Empty, Options, Policy, Strategy};
 pub use self::preload::{Member, PreloadedSet, Progress, Snapshot};
+#[cfg(feature = "redis")]
+pub use self::redis::Credentials;
+pub use self::value::Value;

@@ -5,12 +5,9 @@
 pub(crate) use std::{sync::atomic, thread_local};
 
 #[cfg(not(test))]
-pub(crate) use parking_lot::{Mutex, MutexGuard};
+pub(crate) use parking_lot::Mutex;
 #[cfg(test)]
-pub(crate) use shuttle::{
-    sync::{MutexGuard, atomic},
-    thread_local,
-};
+pub(crate) use shuttle::{sync::atomic, thread_local};
 
 #[cfg(test)]
 #[derive(Default)]
@@ -18,7 +15,15 @@ pub(crate) struct Mutex<T>(shuttle::sync::Mutex<T>);
 
 #[cfg(test)]
 impl<T> Mutex<T> {
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(shuttle::sync::Mutex::new(value))
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap()
+    }
+
+    pub(crate) fn lock(&self) -> shuttle::sync::MutexGuard<'_, T> {
         self.0.lock().unwrap()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use cache_options::Rule;
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote_spanned};
 use syn::parse::{Parse, ParseStream};
@@ -115,15 +116,14 @@ impl Given {
         self.value(option).map_or(Ok(None), literal_duration)
     }
 
-    /// The option as an expression of type `Duration`. Only some options can be zero.
-    pub(crate) fn duration(&self, option: &str, may_be_zero: bool) -> Result<Option<TokenStream>> {
-        let Some(value) = self.value(option) else { return Ok(None) };
+    /// The option as an expression of type `Duration`. A literal is checked now.
+    pub(crate) fn duration(&self, rule: &Rule, strategy: &str) -> Result<Option<TokenStream>> {
+        let Some(value) = self.value(rule.name) else { return Ok(None) };
         let Some(duration) = literal_duration(value)? else {
             return Ok(Some(value.to_token_stream()));
         };
-        if !may_be_zero && duration < Duration::from_millis(1) {
-            return Err(Error::new_spanned(value, format!("`{option}` must be at least \"1ms\"")));
-        }
+        rule.check_duration(duration, strategy)
+            .map_err(|problem| Error::new_spanned(value, format!("`{}` {problem}", rule.name)))?;
         let (runtime, nanos) = (runtime(value.span()), duration.as_nanos() as u64);
         Ok(Some(quote_spanned!(proc_macro2::Span::call_site()=> #runtime::nanos(#nanos))))
     }
@@ -138,7 +138,7 @@ fn literal_duration(value: &Expr) -> Result<Option<Duration>> {
         return Err(Error::new_spanned(value, "`M` would be months; for minutes, write `m`"));
     }
     match humantime::parse_duration(&text.value()) {
-        Ok(duration) if duration <= Duration::from_secs(10 * 365 * 86_400) => Ok(Some(duration)),
+        Ok(duration) if duration <= cache_options::LONGEST => Ok(Some(duration)),
         Ok(_) => Err(Error::new_spanned(value, "the longest duration is 10 years of 365 days")),
         Err(_) => Err(Error::new_spanned(value, format!("this is not a duration; {HELP}"))),
     }

@@ -117,35 +117,6 @@ impl Function {
     pub(crate) fn inferable_output(&self) -> Type {
         without_impl_trait(&self.output, &mut |_| parse_quote!(_))
     }
-
-    /// The commit of a transaction comes after the function returns, so it may not be an argument.
-    pub(crate) fn refuse_transactions(&self, why: &str) -> Result<()> {
-        struct Find(Option<Ident>);
-
-        impl VisitMut for Find {
-            fn visit_path_segment_mut(&mut self, segment: &mut syn::PathSegment) {
-                // The lifetime tells a database's transaction from a user's own type of that name.
-                if let syn::PathArguments::AngleBracketed(arguments) = &segment.arguments
-                    && matches!(arguments.args.first(), Some(syn::GenericArgument::Lifetime(_)))
-                    && segment.ident.to_string().ends_with("Transaction")
-                {
-                    self.0 = Some(segment.ident.clone());
-                }
-                visit_mut::visit_path_segment_mut(self, segment);
-            }
-        }
-
-        let mut find = Find(None);
-        self.args.iter().for_each(|arg| find.visit_type_mut(&mut arg.ty.clone()));
-        find.0.map_or(Ok(()), |name| {
-            Err(Error::new_spanned(
-                name,
-                format!(
-                    "{why}; instead, hold the guard from `invalidate_on_drop` across the commit"
-                ),
-            ))
-        })
-    }
 }
 
 fn arg(at: usize, input: &FnArg) -> Arg {

@@ -11,8 +11,14 @@ use crate::part::{self, Part, text_of};
 use crate::syntax::{hidden, ident_of, runtime};
 use crate::tags;
 
-pub(crate) fn expand(options: Options, function: Function) -> Result<TokenStream> {
-    function.refuse_transactions("the cache would be invalidated before this transaction commits, and could load the old row again")?;
+pub(crate) fn expand(mut options: Options, function: Function) -> Result<TokenStream> {
+    let is_autocommit = |item: &mut Item| matches!(item, Item::Bare(word) if ident_of(word).is_some_and(|word| word == "autocommit"));
+    let autocommit = options.0.extract_if(.., is_autocommit).count() > 0;
+    crate::transaction::refuse(
+        &function,
+        autocommit,
+        "the cache would be invalidated before this transaction commits, and could load the old row again",
+    )?;
     let rt = runtime(Span::call_site());
     // `key`, `tags` and `clear` apply to the caches before them.
     let (mut guards, mut caches, mut used) = (Vec::new(), Vec::<Expr>::new(), false);
@@ -85,7 +91,11 @@ pub(crate) fn expand(options: Options, function: Function) -> Result<TokenStream
         #[allow(clippy::all, clippy::pedantic, trivial_casts, trivial_numeric_casts, unused_parens)]
         let #pending = [#(#guards),*];
         let #result = #body.await;
-        #rt::finish(#pending).await;
+        #rt::finish(#pending, {
+            #[allow(unused_imports)]
+            use #rt::{IsNoResult as _, IsResult as _};
+            (&#rt::Maybe(&#result)).has_failed()
+        }).await;
         #result
     }))
 }

@@ -10,6 +10,7 @@ mod limited;
 mod part;
 mod syntax;
 mod tags;
+mod transaction;
 
 use proc_macro::TokenStream;
 use quote::quote;

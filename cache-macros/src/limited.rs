@@ -1,5 +1,8 @@
 //! `#[limited]`.
 
+use std::time::Duration;
+
+use cache_options::{Kind, LIMIT_LEASE, MAX_HOLD, Rule};
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
@@ -38,7 +41,7 @@ pub(crate) fn expand(options: Options, function: Function) -> Result<TokenStream
             quote!((#limiter))
         }
         (None, Some(max)) => {
-            let origin = origin(&function, None);
+            let origin = origin(&function, None, false);
             let name = given.value("name").map_or(quote!(#origin.name()), |name| quote!(#name));
             quote!(#core::Backend::current().limiter(&#name, #max))
         }
@@ -56,16 +59,17 @@ pub(crate) fn expand(options: Options, function: Function) -> Result<TokenStream
         limiter.extend(quote!(.label(::std::string::ToString::to_string(&#label))));
     }
     for option in ["lease", "max_hold", "max_queue", "fallback"] {
-        let is_duration = matches!(option, "lease" | "max_hold");
-        let value = if is_duration {
-            given.duration(option, false)?
-        } else {
-            given.value(option).map(|value| quote!(#value))
+        let value = match [LIMIT_LEASE, MAX_HOLD].iter().find(|rule| rule.name == option) {
+            Some(rule) => given.duration(rule, "")?,
+            None => given.value(option).map(|value| quote!(#value)),
         };
         let method = format_ident!("{option}");
         limiter.extend(value.map(|value| quote!(.#method(#value))));
     }
-    let wait = given.duration("wait", true)?;
+    let wait = given.duration(
+        &Rule { name: "wait", kind: Kind::Duration(Duration::ZERO), strategies: &[] },
+        "",
+    )?;
     if let (Some(queue), None) = (given.name("max_queue"), &wait) {
         return Err(Error::new_spanned(
             queue,

@@ -178,7 +178,7 @@ pub(crate) struct RenameSelf {
 }
 
 impl RenameSelf {
-    fn tokens(&mut self, tokens: TokenStream) -> TokenStream {
+    pub(crate) fn tokens(&mut self, tokens: TokenStream) -> TokenStream {
         let mut tokens = tokens.into_iter().peekable();
         std::iter::from_fn(|| {
             Some(match tokens.next()? {

@@ -1,10 +1,13 @@
 //! Who may share a response.
 
+use std::any::type_name;
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 
-use cache_core::adapter::digest;
-use http::header::{COOKIE, HeaderName};
+use cache_core::KeyPart;
+use cache_core::adapter::{digest, is_plain};
+use http::header::{COOKIE, HeaderName, HeaderValue};
 use http::request::Parts;
 use serde::Serialize;
 use smallvec::SmallVec;
@@ -21,8 +24,8 @@ type Reader = Arc<dyn Fn(&Parts) -> Option<Digest> + Send + Sync>;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Audience {
-    /// Everyone gets the same response. A request with `Authorization` is not cached, unless the
-    /// route or the response allows it.
+    /// Everyone gets the same response. A request with a cookie or a key may read an entry but not make
+    /// one, and one with `Authorization` may do neither, unless the route or the response allows it.
     Public,
     /// Each identity has its own responses.
     Each(Identity),
@@ -30,15 +33,28 @@ pub enum Audience {
 
 /// What tells the callers of an [`Audience`] apart.
 #[derive(Clone)]
-pub struct Identity(Vec<Reader>);
+pub struct Identity {
+    readers: Vec<Reader>,
+    headers: Vec<HeaderName>,
+    cookies: Vec<String>,
+    /// Whether the user's own code makes it, which is taken to go by the request's credentials.
+    is_computed: bool,
+    /// Whether it only divides [`Audience::Public`], as a language does.
+    pub(crate) is_public: bool,
+}
 
 impl Audience {
     /// Each value of this request extension, which an auth middleware outside the cache has set.
     /// This is the safest choice: credentials are checked on every request, hits too.
-    pub fn extension<T: Serialize + Send + Sync + 'static>() -> Self {
-        Self::reading(|request| {
-            digest(&("extension", std::any::type_name::<T>(), request.extensions.get::<T>()?))
-        })
+    pub fn extension<T: Serialize + Hash + Send + Sync + 'static>() -> Self {
+        let is_plain = is_plain(type_name::<T>());
+        Self::Each(Identity::computed(move |request| {
+            let value = request.extensions.get::<T>()?;
+            digest(
+                &("extension", type_name::<T>(), value),
+                (!is_plain).then_some(&|identity| value.hash(identity)),
+            )
+        }))
     }
 
     /// Each value of this header. A revoked credential gets its old responses until they expire,
@@ -50,20 +66,23 @@ impl Audience {
                 "this is not a header's name, so nothing is cached for the audience"
             );
         });
-        Self::reading(move |request| {
+        let headers = name.iter().cloned().collect();
+        let identity = Identity::reading(move |request| {
             let name = name.as_ref().ok()?;
             identify(
                 "header",
                 name.as_str(),
                 request.headers.get_all(name).iter().map(|value| value.as_bytes()),
             )
-        })
+        });
+        Self::Each(Identity { headers, ..identity })
     }
 
     /// Each value of this cookie, with the same caveat as [`header`](Self::header).
     pub fn cookie(name: impl Into<String>) -> Self {
         let name = name.into();
-        Self::reading(move |request| {
+        let cookies = vec![name.clone()];
+        let identity = Identity::reading(move |request| {
             let mut values = SmallVec::<[&[u8]; 2]>::new();
             for header in request.headers.get_all(COOKIE) {
                 let cookies =
@@ -76,22 +95,39 @@ impl Audience {
                 );
             }
             identify("cookie", &name, values.into_iter())
-        })
+        });
+        Self::Each(Identity { cookies, ..identity })
     }
 
     /// Each value that `identify` gives.
-    pub fn from_fn<T: Serialize>(
+    pub fn from_fn<T: Serialize + KeyPart<M>, M>(
         identify: impl Fn(&Parts) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        Self::reading(move |request| digest(&("closure", identify(request)?)))
+        let is_plain = is_plain(type_name::<T>());
+        Self::Each(Identity::computed(move |request| {
+            let value = identify(request)?;
+            digest(
+                &("closure", &value),
+                (!is_plain).then_some(&|identity| value.identify(identity)),
+            )
+        }))
     }
 
     /// Each combination of both identities.
     #[must_use]
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
-            (Self::Public, audience) | (audience, Self::Public) => audience,
-            (Self::Each(one), Self::Each(other)) => Self::Each(Identity([one.0, other.0].concat())),
+            (Self::Public, Self::Public) => Self::Public,
+            (Self::Public, Self::Each(identity)) | (Self::Each(identity), Self::Public) => {
+                Self::Each(Identity { is_public: true, is_computed: false, ..identity })
+            }
+            (Self::Each(one), Self::Each(other)) => Self::Each(Identity {
+                readers: [one.readers, other.readers].concat(),
+                headers: [one.headers, other.headers].concat(),
+                cookies: [one.cookies, other.cookies].concat(),
+                is_computed: one.is_computed || other.is_computed,
+                is_public: one.is_public || other.is_public,
+            }),
         }
     }
 
@@ -100,22 +136,67 @@ impl Audience {
     pub(crate) fn named(self, name: String) -> Self {
         match self {
             Self::Public => self,
-            Self::Each(identity) => Self::reading(move |request| {
-                digest(&("named", &name, RawBytes(&identity.of(request)?)))
-            }),
+            Self::Each(identity) => {
+                let inner = identity.clone();
+                let reader = move |request: &Parts| {
+                    digest(&("named", &name, RawBytes(&inner.of(request)?)), None)
+                };
+                Self::Each(Identity { readers: vec![Arc::new(reader)], ..identity })
+            }
         }
-    }
-
-    fn reading(reader: impl Fn(&Parts) -> Option<Digest> + Send + Sync + 'static) -> Self {
-        Self::Each(Identity(vec![Arc::new(reader)]))
     }
 }
 
 impl Identity {
+    fn reading(reader: impl Fn(&Parts) -> Option<Digest> + Send + Sync + 'static) -> Self {
+        Self {
+            readers: vec![Arc::new(reader)],
+            headers: Vec::new(),
+            cookies: Vec::new(),
+            is_computed: false,
+            is_public: false,
+        }
+    }
+
+    fn computed(reader: impl Fn(&Parts) -> Option<Digest> + Send + Sync + 'static) -> Self {
+        Self { is_computed: true, ..Self::reading(reader) }
+    }
+
+    /// Whether it is read from this header.
+    pub(crate) fn names(&self, header: &HeaderName) -> bool {
+        self.headers.contains(header) || header == COOKIE && !self.cookies.is_empty()
+    }
+
+    /// Whether the credential in this header is a part of it.
+    #[inline]
+    pub(crate) fn covers(&self, header: &HeaderName) -> bool {
+        self.is_computed || self.headers.contains(header)
+    }
+
+    /// Whether it is read from cookies, and none of the others is called what credentials are called.
+    pub(crate) fn covers_cookies(&self, header: &HeaderValue) -> bool {
+        const WORDS: [&str; 9] =
+            ["sess", "sid", "auth", "token", "jwt", "login", "user", "key", "remember"];
+        let is_credential =
+            |name: &str| name == "id" || WORDS.iter().any(|word| name.contains(word));
+        let is_harmless = |name: &str| {
+            self.cookies.iter().any(|own| own == name) || !is_credential(&name.to_ascii_lowercase())
+        };
+        let has_own_credential =
+            self.cookies.iter().any(|own| is_credential(&own.to_ascii_lowercase()));
+        let text = String::from_utf8_lossy(header.as_bytes());
+        !self.cookies.is_empty()
+            && (has_own_credential
+                || !self.is_public
+                    && cookie::Cookie::split_parse(&*text)
+                        .flatten()
+                        .all(|cookie| is_harmless(cookie.name())))
+    }
+
     pub(crate) fn of(&self, request: &Parts) -> Option<Digest> {
-        let (first, rest) = self.0.split_first()?;
+        let (first, rest) = self.readers.split_first()?;
         rest.iter().try_fold(first(request)?, |so_far, reader| {
-            digest(&(RawBytes(&so_far), RawBytes(&reader(request)?)))
+            digest(&(RawBytes(&so_far), RawBytes(&reader(request)?)), None)
         })
     }
 }
@@ -127,7 +208,7 @@ fn identify<'a>(
     mut values: impl Iterator<Item = &'a [u8]>,
 ) -> Option<Digest> {
     let only = values.next().filter(|value| !value.is_empty() && values.next().is_none())?;
-    digest(&(kind, name, RawBytes(only)))
+    digest(&(kind, name, RawBytes(only)), None)
 }
 
 impl fmt::Debug for Identity {

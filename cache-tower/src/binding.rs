@@ -8,26 +8,35 @@ use futures::future::Either;
 /// The backend that was given, or in scope when the layer was made, or else current at its first
 /// request. So a router may be built before `install`.
 #[derive(Clone, Debug)]
-pub(crate) struct Binding(Arc<OnceLock<Backend>>);
+pub(crate) struct Binding {
+    backend: Arc<OnceLock<Backend>>,
+    /// Whether the user gave it to this layer, so that a table of routes may not change it.
+    pub(crate) is_chosen: bool,
+}
 
 impl Binding {
     pub(crate) fn new() -> Self {
-        Backend::scoped().map_or_else(|| Self(Arc::default()), Self::to)
+        Self {
+            backend: Arc::new(Backend::scoped().map_or_else(OnceLock::new, OnceLock::from)),
+            is_chosen: false,
+        }
     }
 
     pub(crate) fn to(backend: Backend) -> Self {
-        Self(Arc::new(backend.into()))
+        Self { backend: Arc::new(backend.into()), is_chosen: true }
     }
 
     pub(crate) fn get(&self) -> &Backend {
-        self.0.get_or_init(Backend::current)
+        self.backend.get_or_init(Backend::current)
     }
 
-    /// Takes the other's backend, unless this one is settled or the other is not.
-    pub(crate) fn follow(&self, other: &Self) {
-        if let Some(backend) = other.0.get() {
-            self.0.get_or_init(|| backend.clone());
-        }
+    pub(crate) fn is_settled(&self) -> bool {
+        self.backend.get().is_some()
+    }
+
+    /// Whether it is this backend, or is likely to become it.
+    pub(crate) fn may_be(&self, backend: &Backend) -> bool {
+        self.backend.get().is_none_or(|own| own == backend)
     }
 }
 

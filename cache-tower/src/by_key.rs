@@ -3,15 +3,16 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cache_core::adapter::{Call, Ticket};
-use cache_core::{Amount, Error, Lookup, Policy, Value, WaitTimeout};
+use cache_core::adapter::Call;
+use cache_core::{Amount, Error, KeyPart, Lookup, Policy, Value, WaitTimeout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::{Service, ServiceExt};
 
-use crate::cache::{Exchange, Loaded, Protocol, Serve, Served, Shared, Spec, drive};
+use crate::cache::{Exchange, Loaded, Protocol, Serve, Served, Spec, Turn, drive};
 use crate::{
-    CacheHandle, CacheLayer, NegativeCacheLayer, QuotaCacheLayer, ResponseFuture, StrategyLayer,
+    CacheHandle, CacheLayer, CacheService, NegativeCacheLayer, QuotaCacheLayer, ResponseFuture,
+    StrategyLayer,
 };
 
 type KeyOf<R, K> = Arc<dyn Fn(&R) -> Option<K> + Send + Sync>;
@@ -20,6 +21,7 @@ type Tagger<K> = Arc<dyn Fn(&K, Call) -> Call + Send + Sync>;
 /// The protocol of the `by_key` layers: requests `R` have keys `K`, and responses are `V`.
 pub struct ByKey<R, K, V, T = WaitsItsTurn> {
     key: KeyOf<R, K>,
+    identify: fn(&K, &mut cache_core::adapter::Identity),
     tagger: Option<Tagger<K>>,
     types: PhantomData<fn() -> (V, T)>,
 }
@@ -51,13 +53,13 @@ pub trait Keepable: Value + Serialize + DeserializeOwned {}
 
 impl<V: Value + Serialize + DeserializeOwned> Keepable for V {}
 
-fn layer<R: 'static, K: 'static, V: Keepable, Kind>(
+fn layer<R: 'static, K: KeyPart<M> + 'static, V: Keepable, Kind, M>(
     name: &str,
     key: impl Fn(&R) -> Option<K> + Send + Sync + 'static,
     policy: Policy<V>,
 ) -> StrategyLayer<ByKey<R, K, V>, Kind> {
     StrategyLayer::new(Spec::new(
-        ByKey { key: Arc::new(key), tagger: None, types: PhantomData },
+        ByKey { key: Arc::new(key), identify: K::identify, tagger: None, types: PhantomData },
         policy,
     ))
     .name(name)
@@ -76,33 +78,42 @@ impl<R: 'static, K: Serialize + 'static, V: Keepable> CacheLayer<ByKey<R, K, V>>
     ///     .service_fn(async |name: String| std::io::Result::Ok(name.len()));
     /// # let _ = tower::ServiceExt::oneshot(resolver, String::new());
     /// ```
-    pub fn by_key(
+    pub fn by_key<M>(
         name: &str,
         key: impl Fn(&R) -> Option<K> + Send + Sync + 'static,
         policy: Policy<V>,
-    ) -> Self {
+    ) -> Self
+    where
+        K: KeyPart<M>,
+    {
         layer(name, key, policy)
     }
 }
 
 impl<R: 'static, K: Serialize + 'static, V: Keepable> QuotaCacheLayer<ByKey<R, K, V>> {
     /// Like [`CacheLayer::by_key`], for responses that have an amount.
-    pub fn by_key<N: Amount>(
+    pub fn by_key<N: Amount, M>(
         name: &str,
         key: impl Fn(&R) -> Option<K> + Send + Sync + 'static,
         amount: impl Fn(&V) -> N + Send + Sync + 'static,
-    ) -> Self {
+    ) -> Self
+    where
+        K: KeyPart<M>,
+    {
         layer(name, key, Policy::quota(amount))
     }
 }
 
 impl<R: 'static, K: Serialize + 'static, V: Keepable> NegativeCacheLayer<ByKey<R, K, V>> {
     /// Like [`CacheLayer::by_key`], but keeps only `None` and the responses that `empty` accepts.
-    pub fn by_key(
+    pub fn by_key<M>(
         name: &str,
         key: impl Fn(&R) -> Option<K> + Send + Sync + 'static,
         empty: impl Fn(&V) -> bool + Send + Sync + 'static,
-    ) -> Self {
+    ) -> Self
+    where
+        K: KeyPart<M>,
+    {
         layer(name, key, Policy::negative(empty))
     }
 }
@@ -121,13 +132,14 @@ impl<R: 'static, K: 'static, V: Keepable, T: 'static, Kind> StrategyLayer<ByKey<
     /// Under `lock`, makes a caller give up after `wait`, for a service whose error is
     /// `From<WaitTimeout>`. Otherwise it waits its turn.
     pub fn time_out(self) -> StrategyLayer<ByKey<R, K, V, TimesOut>, Kind> {
-        let Spec { protocol: ByKey { key, tagger, .. }, policy, name, binding } =
+        let Spec { protocol: ByKey { key, identify, tagger, .. }, policy, name, binding, place } =
             self.shared.spec.clone();
         StrategyLayer::new(Spec {
-            protocol: ByKey { key, tagger, types: PhantomData },
+            protocol: ByKey { key, identify, tagger, types: PhantomData },
             policy,
             name,
             binding,
+            place,
         })
     }
 }
@@ -146,12 +158,18 @@ impl<R: 'static, K: 'static, V: Keepable, T: 'static> CacheHandle<ByKey<R, K, V,
 
 impl<R, K, V, T> Clone for ByKey<R, K, V, T> {
     fn clone(&self) -> Self {
-        Self { key: self.key.clone(), tagger: self.tagger.clone(), types: PhantomData }
+        Self {
+            key: self.key.clone(),
+            identify: self.identify,
+            tagger: self.tagger.clone(),
+            types: PhantomData,
+        }
     }
 }
 
 impl<R: 'static, K: 'static, V: Keepable, T: 'static> Protocol for ByKey<R, K, V, T> {
     type Value = V;
+    type Key = K;
 
     fn prefix(&self, policy: &Policy<V>) -> String {
         format!("key:{}", policy.strategy().as_str())
@@ -169,12 +187,19 @@ where
     type Response = V;
     type Error = S::Error;
 
-    fn serve(shared: &Shared<Self>, inner: &S, request: R) -> ResponseFuture<V, S::Error> {
+    fn serve(
+        CacheService { shared, inner, .. }: &CacheService<S, Self>,
+        request: R,
+    ) -> ResponseFuture<V, S::Error> {
         let bound = shared.on("");
         let (protocol, engine) = (&bound.protocol, &bound.engine);
         let key = (protocol.key)(&request);
         if let Some(value) = key.as_ref().and_then(|key| {
-            engine.hit(key, protocol.tagger.is_some().into(), |value, _| Some(value.clone()))
+            engine.hit(
+                key,
+                &|identity| (protocol.identify)(key, identity),
+                protocol.tagger.is_some().into(),
+            )
         }) {
             return ResponseFuture::ready(value);
         }
@@ -182,12 +207,15 @@ where
             protocol
                 .tagger
                 .iter()
-                .fold(Call::new(&key), |call, tag| tag(&key, call))
+                .fold(
+                    engine.call(&key, &|identity| (protocol.identify)(&key, identity)),
+                    |call, tag| tag(&key, call),
+                )
                 .may_time_out(T::ERROR.is_some())
         });
         let (engine, exchange) = (engine.clone(), Plain(inner.clone(), request));
         ResponseFuture::within(&bound.backend, async move {
-            let step = match &call {
+            let step = match call {
                 Some(call) => engine.begin(call).await,
                 None => engine.pass(),
             };
@@ -211,12 +239,16 @@ where
     R: Send + 'static,
 {
     type Value = S::Response;
-    type Output = Result<S::Response, S::Error>;
+    type Response = S::Response;
+    type Error = S::Error;
 
-    async fn load(self, ticket: &Ticket<S::Response>) -> (Self::Output, Loaded<S::Response>) {
+    async fn load(
+        self,
+        turn: Turn<S::Response>,
+    ) -> (Result<S::Response, S::Error>, Loaded<S::Response>) {
         let output = self.0.oneshot(self.1).await;
         let loaded = match &output {
-            Ok(_) if ticket.is_uncached() => Loaded::Ignored,
+            Ok(_) if turn.is_uncached => Loaded::Ignored,
             Ok(response) => Loaded::Value(response.clone()),
             Err(_) => Loaded::Failed,
         };

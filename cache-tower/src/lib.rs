@@ -9,7 +9,7 @@
 //! # async fn handler() {}
 //! # let (product, quota, credits, partner) = (handler, handler, handler, handler);
 //! /// What the auth middleware puts into a request's extensions.
-//! #[derive(Clone, serde::Serialize)]
+//! #[derive(Clone, Hash, serde::Serialize)]
 //! struct UserId(u64);
 //!
 //! let me = Audience::extension::<UserId>();
@@ -24,6 +24,7 @@
 //! authentication goes outside the cache. [`Routes`] applies all of this from one table.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+mod accessors;
 #[cfg(feature = "admin")]
 mod admin;
 mod audience;
@@ -36,19 +37,24 @@ mod grpc;
 mod http;
 mod limit;
 mod routes;
+mod scope;
 mod web;
 
 #[cfg(feature = "admin")]
 pub use self::admin::{Admin, WeakToken};
 pub use self::audience::{Audience, Identity};
-pub use self::by_key::ByKey;
+pub use self::by_key::{ByKey, TimesOut, WaitsItsTurn};
 pub use self::cache::{
-    CacheHandle, CacheLayer, CacheService, NegativeCacheLayer, QuotaCacheLayer, StrategyLayer, kind,
+    CacheHandle, CacheLayer, CacheService, NegativeCacheLayer, Protocol, QuotaCacheLayer,
+    StrategyLayer, kind,
 };
 pub use self::future::ResponseFuture;
 #[cfg(feature = "grpc")]
 pub use self::grpc::Grpc;
 pub use self::http::{FindAmount, Http};
-pub use self::limit::{ConcurrencyLimit, ConcurrencyLimitLayer, LimitByKey, LimitWeb, LimitedBody};
+pub use self::limit::{
+    ConcurrencyLimit, ConcurrencyLimitLayer, LimitByKey, LimitWeb, LimitedBody, Subject,
+};
 pub use self::routes::{Route, RouteError, Routes, RoutesBuilder, RoutesService};
-pub use self::web::{CacheBody, CachedResponse, ReplayBody};
+pub use self::scope::{BackendLayer, BackendService};
+pub use self::web::{CacheBody, CachedResponse, ReplayBody, Web};

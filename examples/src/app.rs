@@ -17,12 +17,12 @@ use cache_tower::{
 use serde_json::{Value, json};
 
 use crate::db::Db;
-use crate::repository::{Error, Repo, Result};
+use crate::repository::{Error, Product, Repo, Result};
 
 #[derive(Clone)]
 pub struct Shop {
     pub repo: Repo,
-    /// The routes that layers cache go to the database directly.
+    /// For the queries that only one cached route makes.
     pub db: Db,
     pub partner: Arc<Partner>,
 }
@@ -34,11 +34,12 @@ pub struct Partner {
     pub peak: AtomicUsize,
 }
 
-#[derive(Clone, Copy, serde::Serialize)]
+#[derive(Clone, Copy, Hash, serde::Serialize)]
 struct UserId(u32);
 
 pub struct Layers {
     pub related: CacheLayer,
+    pub list: CacheLayer,
     pub quota: QuotaCacheLayer,
     pub wishlist: NegativeCacheLayer,
     pub partner: ConcurrencyLimitLayer,
@@ -50,7 +51,11 @@ impl Layers {
         Self {
             related: CacheLayer::http(Audience::Public, Policy::ttl(Duration::from_secs(60)))
                 .tags(["product:{id}"]),
-            quota: QuotaCacheLayer::http(Audience::extension::<UserId>(), "/remaining"),
+            // It needs no tags: a page follows the products that it has read.
+            list: CacheLayer::http(Audience::Public, Policy::ttl(Duration::from_secs(60)))
+                .query(["page"]),
+            quota: QuotaCacheLayer::http(Audience::extension::<UserId>(), "/remaining")
+                .policy(|policy| policy.min_ttl(Duration::from_secs(5))),
             wishlist: NegativeCacheLayer::http(Audience::Public),
             partner: ConcurrencyLimitLayer::http("partner", 3).queue(Duration::from_secs(2)).label(
                 |request| {
@@ -84,6 +89,7 @@ pub fn router(shop: Shop, layers: Option<&Layers>) -> Router {
         .layer(axum::middleware::map_request(authenticate));
     let app = Router::new()
         .nest("/me", me)
+        .route("/products", layered!(get(list), list))
         .route("/products/{id}", by_id(async |repo, id| repo.product(id).await))
         .route("/products/{id}/stock", by_id(async |repo, id| repo.stock(id).await.map(Some)))
         .route("/products/{id}/price", put(set_price))
@@ -134,9 +140,30 @@ async fn prices(State(shop): State<Shop>, Path(ids): Path<String>) -> Result<Res
     Ok(Json(shop.repo.prices(&ids).await?).into_response())
 }
 
-async fn related(State(shop): State<Shop>, Path(id): Path<u32>) -> Result<Json<Vec<u32>>> {
+#[derive(serde::Deserialize)]
+struct Paging {
+    #[serde(default)]
+    page: u16,
+}
+
+/// Ten products a page.
+async fn list(
+    State(shop): State<Shop>,
+    Query(Paging { page }): Query<Paging>,
+) -> Result<Json<Vec<Product>>> {
+    let first = 10 * u32::from(page) + 1;
+    products(&shop, first..first + 10).await
+}
+
+async fn products(shop: &Shop, ids: impl IntoIterator<Item = u32>) -> Result<Json<Vec<Product>>> {
+    let found =
+        futures::future::try_join_all(ids.into_iter().map(|id| shop.repo.product(id))).await?;
+    Ok(Json(found.into_iter().flatten().collect()))
+}
+
+async fn related(State(shop): State<Shop>, Path(id): Path<u32>) -> Result<Json<Vec<Product>>> {
     let sql = "SELECT others.product FROM orders JOIN orders others USING (user) WHERE orders.product = ? GROUP BY 1 ORDER BY count(*) DESC LIMIT 5";
-    shop.db.values("related", sql, [id]).await.map(Json)
+    products(&shop, shop.db.values("related", sql, [id]).await?).await
 }
 
 async fn reviews(State(shop): State<Shop>, Path(id): Path<u32>) -> Result<Json<Vec<u32>>> {
@@ -146,9 +173,10 @@ async fn reviews(State(shop): State<Shop>, Path(id): Path<u32>) -> Result<Json<V
 async fn search(
     State(shop): State<Shop>,
     Query(mut query): Query<HashMap<String, String>>,
-) -> Result<Json<Vec<u32>>> {
+) -> Result<Json<Vec<Product>>> {
     let sql = "SELECT id FROM products WHERE instr(name, ?) ORDER BY price LIMIT 10";
-    shop.db.values("search", sql, [query.remove("q").unwrap_or_default()]).await.map(Json)
+    products(&shop, shop.db.values("search", sql, [query.remove("q").unwrap_or_default()]).await?)
+        .await
 }
 
 async fn quota(

@@ -17,7 +17,8 @@ pub async fn revenue(db: &Repo, category: u32) -> Result<i64> {
 }
 
 /// Plenty of stock can be cached for a while. The last hundred are always read live.
-#[cached(strategy = "quota", skip(db))]
+/// `min_ttl` saves reads just above that, and shows stock for up to 5 s that may be gone.
+#[cached(strategy = "quota", min_ttl = "5s", skip(db))]
 pub async fn stock(db: &Repo, product: u32) -> Result<i64> {
     db.stock(product).await
 }
@@ -99,7 +100,7 @@ impl Repository for Cached {
         self.db.testers(ids).await
     }
 
-    /// The tag also reaches the product's cached pages.
+    /// Each cached page that showed the price goes with it.
     #[invalidates(self.prices, key = id, tags = ["product:{id}"])]
     async fn set_price(&self, id: u32, price: i64) -> Result<()> {
         self.db.set_price(id, price).await
@@ -114,9 +115,7 @@ impl Repository for Cached {
         // Held across the commit, so that the cache hears of it even if this call is cancelled.
         let stock = stock_cache().invalidate_on_drop(product);
         self.db.order(user, product).await?;
-        if let Err(error) = stock.finish().await {
-            tracing::warn!(%error, "the order stands, but other nodes may show the old stock");
-        }
+        stock.committed().await;
         Ok(())
     }
 }

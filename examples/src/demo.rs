@@ -15,6 +15,7 @@ use http_body_util::BodyExt;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use tower::ServiceExt;
 
 use crate::app::{Layers, Shop, router};
 use crate::cached::{self, Cached};
@@ -99,9 +100,35 @@ pub async fn compare(routes: Routes) -> anyhow::Result<()> {
         peak(&cached)
     );
 
+    let reloaded = pages_that_a_price_reloads(router(cached, Some(&layers)), 42).await?;
+    println!(
+        "Product 42 got a new price. Of ten cached pages of the list, these were loaded again: {reloaded:?}"
+    );
+
     // Preloaded data is all that would not expire from Redis.
     repo.testers.clear().await?;
     Ok(cached::categories_cache().clear().await?)
+}
+
+/// Reads ten pages of the list, changes one price, and reads them again.
+pub async fn pages_that_a_price_reloads(
+    app: axum::Router,
+    product: u32,
+) -> anyhow::Result<Vec<String>> {
+    let mut reloaded = Vec::new();
+    for is_first in [true, false] {
+        for url in (0..10).map(|page| format!("/products?page={page}")) {
+            let response = app.clone().oneshot(Request::get(&url).body(Body::empty())?).await?;
+            reloaded.extend(
+                (!is_first && response.headers()["cache-status"].to_str()?.contains("fwd="))
+                    .then_some(url),
+            );
+        }
+        let write = Request::put(format!("/products/{product}/price"))
+            .header("content-type", "application/json");
+        ensure!(app.clone().oneshot(write.body(Body::from("500"))?).await?.status().is_success());
+    }
+    Ok(reloaded)
 }
 
 /// A request's row if it has one, its method, its path and its user.

@@ -97,3 +97,16 @@ async fn a_write_reaches_the_routes_that_layers_cache() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_price_reloads_only_the_page_that_showed_it() {
+    with_shop(async |repo, db| {
+        let layers = Layers::new(Routes::from_file(crate::CONFIG).unwrap());
+        let app = router(Shop { repo: Arc::new(repo), db, partner: Arc::default() }, Some(&layers));
+        assert_eq!(
+            crate::demo::pages_that_a_price_reloads(app, 42).await.unwrap(),
+            ["/products?page=4"]
+        );
+    })
+    .await;
+}

@@ -40,7 +40,7 @@ async fn main() -> anyhow::Result<()> {
                 .await
                 .unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response())
         })
-        .layer(CacheLayer::by_headers(Audience::Public));
+        .layer(CacheLayer::by_headers(Audience::Public).follow_cdn_cache_control());
 
     let listener = tokio::net::TcpListener::bind(address).await?;
     println!("The proxy is at http://{}", listener.local_addr()?);

@@ -15,12 +15,16 @@ const AFTERMATH: Duration = ms(700);
 /// How late a fill can reach Redis, or a reply its node: without trouble, and with it.
 const LATENESS: [Duration; 2] = [ms(100), ms(2000)];
 
+/// How long nodes take to find that Redis has lost invalidations, and to send them again.
+const RESENDING: Duration = ms(1500);
+
 pub fn check(history: &History, coverage: &mut Coverage) -> Verdict {
     let mut checker = Checker { history, coverage };
     checker.errors_stay_errors()?;
     checker.invalidation_wins()?;
     checker.misses_share_one_load()?;
     checker.copies_expire()?;
+    checker.warm_nodes_stay_warm()?;
     checker.permits_keep_to_the_limit()
 }
 
@@ -55,7 +59,14 @@ impl<'a> Checker<'a> {
     fn confirmation(&self, invalidation: &Invalidation) -> Time {
         let (drained, end) = (&self.history.drained[invalidation.node], invalidation.during.end);
         let later = drained.get(drained.partition_point(|time| *time < end));
-        if invalidation.confirmed { end } else { later.copied().unwrap_or(Time::MAX / 2) }
+        let confirmed =
+            if invalidation.confirmed { end } else { later.copied().unwrap_or(Time::MAX / 2) };
+        match &self.history.rollback {
+            Some(lost) if lost.start <= confirmed && invalidation.during.start <= lost.end => {
+                confirmed.max(lost.end + RESENDING)
+            }
+            _ => confirmed,
+        }
     }
 
     fn is_troubled(&self, from: Time, to: Time) -> bool {
@@ -100,7 +111,11 @@ impl<'a> Checker<'a> {
                             self.confirmation(invalidation) + LOCAL_TTL
                         }
                 });
-            self.require(1, ignored.is_none(), (read, load, ignored))?;
+            self.require(
+                if read.is_nested { 13 } else { 1 },
+                ignored.is_none(),
+                (read, load, ignored),
+            )?;
         }
         Ok(())
     }
@@ -152,8 +167,23 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
+    fn warm_nodes_stay_warm(&mut self) -> Verdict {
+        for read in &self.history.warm_reads {
+            let is_calm = !self.is_troubled(read.during.start, read.during.end);
+            self.require(15, !read.loaded && (read.was_local || !is_calm), read)?;
+        }
+        Ok(())
+    }
+
     fn permits_keep_to_the_limit(&mut self) -> Verdict {
         let mut permits = self.history.permits.clone();
+        // A Redis that forgets a permit gives it out again, until its holder learns of that.
+        permits.retain(|permit| {
+            self.history
+                .rollback
+                .as_ref()
+                .is_none_or(|lost| permit.end < lost.start || lost.end < permit.start)
+        });
         permits.sort_by_key(|permit| permit.start);
         let mut held = Vec::<std::ops::Range<Time>>::new();
         for permit in permits {

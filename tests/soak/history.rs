@@ -23,10 +23,12 @@ pub enum Kind {
     Local,
     /// It is never invalidated, and only expiry sends it back to Redis.
     Steady,
+    /// Its tags are named at the end of each load.
+    Late,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Plain, Self::Refresh, Self::Local, Self::Steady];
+    pub const ALL: [Self; 5] = [Self::Plain, Self::Refresh, Self::Local, Self::Steady, Self::Late];
 
     pub fn ttl(self) -> Duration {
         if self == Self::Steady { ms(250) } else { ms(5000) }
@@ -43,6 +45,16 @@ pub struct Read {
     pub entry: Entry,
     pub start: Time,
     pub result: Result<Operation, Operation>,
+    /// Whether it went through two further caches, which pass the entry's value on.
+    pub is_nested: bool,
+}
+
+/// A read of a key that every node had at the start, and that never changes.
+#[derive(Debug)]
+pub struct WarmRead {
+    pub during: Range<Time>,
+    pub was_local: bool,
+    pub loaded: bool,
 }
 
 /// A run of the loader, or a put.
@@ -75,6 +87,9 @@ pub struct Invalidation {
 pub struct History {
     pub operations: u64,
     pub reads: Vec<Read>,
+    pub warm_reads: Vec<WarmRead>,
+    /// From the saving of a file to the restart from it.
+    pub rollback: Option<Range<Time>>,
     pub loads: HashMap<Entry, HashMap<Operation, Load>>,
     /// That of a tag or a cache is here for each entry that it covers.
     pub invalidations: HashMap<Entry, Vec<Invalidation>>,

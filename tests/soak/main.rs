@@ -1,6 +1,7 @@
 //! Tests that say more the longer they run. By default they take seconds; see `scripts/soak`.
 
 mod check;
+mod faults;
 mod history;
 mod memory;
 mod workload;
@@ -27,13 +28,18 @@ async fn histories_under_faults_keep_the_promises() {
     let (started, length) =
         (Instant::now(), Duration::from_secs(setting("SOAK_SECONDS").unwrap_or(8)));
     let (mut operations, mut checked) = (0, check::Coverage::default());
+    let (least, is_cluster) =
+        (setting("SOAK_OPERATIONS").unwrap_or(0), std::env::var_os("TEST_ON_CLUSTER").is_some());
     for seed in setting("SEED").unwrap_or(1).. {
         // A busy machine may leave no calm stretch in which to check promise 2.
-        if started.elapsed() > length && checked.len() == 5 {
+        if started.elapsed() > length && operations >= least && checked.len() == 7 {
             break;
         }
-        assert!(started.elapsed() < length + ms(120_000), "a promise was never put to the test");
-        let history = workload::round(seed).await;
+        assert!(
+            started.elapsed() < length + ms(120_000) || operations < least,
+            "a promise was never put to the test"
+        );
+        let history = workload::round(seed, is_cluster).await;
         operations += history.operations;
         if let Err(violation) = check::check(&history, &mut checked) {
             panic!("SEED={seed}: {violation}");

@@ -84,3 +84,14 @@ fn through_an_outage_with_steady_invalidations() {
         },
     );
 }
+
+#[test]
+fn through_nested_loads() {
+    assert_flat("nested loads", 10_000_000, None, async |backend, cache, key| {
+        let outer: Cache<u64, u64> =
+            backend.cache("outer", Policy::ttl(ms(600_000)).capacity(1000));
+        let load =
+            async || Ok::<_, ()>((read(cache, key).await, cache_core::tag(key.to_string()), key).2);
+        assert_eq!(outer.get_or_load(&key, load).await, Ok(key));
+    });
+}

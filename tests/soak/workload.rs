@@ -1,4 +1,4 @@
-//! Several nodes run random operations against a real Redis, each through a proxy that misbehaves.
+//! Several nodes run random operations against a real Redis, while things go wrong.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use cache_core::{Backend, Cache, Policy};
-use cache_tests::{Fate, Lane, Proxy, RedisServer};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
+use crate::faults::Servers;
 use crate::history::*;
 use crate::ms;
 
@@ -34,12 +34,15 @@ impl Recorder {
     }
 }
 
-pub async fn round(seed: u64) -> History {
-    let (redis, mut rng) = (RedisServer::start(), Rng::with_seed(seed));
-    let (mut proxies, mut nodes) = (Vec::new(), Vec::new());
-    for at in 0..NODES {
-        proxies.push(Proxy::start(redis.address()).await);
-        nodes.push(Backend::connect(&proxies[at].url(), "soak").await.unwrap());
+pub async fn round(seed: u64, is_cluster: bool) -> History {
+    let ((mut servers, nodes), mut rng) = (Servers::start(is_cluster).await, Rng::with_seed(seed));
+    let warm: Vec<_> =
+        nodes.iter().map(|node| node.cache("warm", Policy::ttl(ms(600_000)))).collect();
+    for (cache, key) in warm.iter().flat_map(|cache| (0..KEYS).map(move |key| (cache, key))) {
+        // On a busy machine, a first load may have to do without Redis.
+        while cache.get_or_load(&key, async || Err(())).await.is_err() {
+            let _ = cache.put(&key, key).await;
+        }
     }
     let recorder = Arc::new(Recorder {
         began: Instant::now(),
@@ -48,17 +51,17 @@ pub async fn round(seed: u64) -> History {
         done: false.into(),
     });
     let mut tasks = vec![tokio::spawn(monitor(recorder.clone(), nodes.clone()))];
+    tasks.extend(warm.into_iter().map(|cache| tokio::spawn(stay_warm(recorder.clone(), cache))));
     for at in 0..NODES * CLIENTS {
         tasks.push(tokio::spawn(Client::new(&recorder, &nodes, at % NODES).run(rng.fork())));
     }
 
     sleep(ms(1000)).await;
     recorder.stormy.store(true, SeqCst);
-    let storms = proxies.iter().map(|proxy| timeout(ms(2000), storm(proxy, rng.fork())));
-    futures::future::join_all(storms).await;
-    proxies.iter().for_each(Proxy::heal);
+    let rollback = servers.storm(rng.fork(), || recorder.now()).await;
     recorder.stormy.store(false, SeqCst);
-    sleep(ms(1500)).await;
+    sleep(ms(if rollback.is_some() { 2500 } else { 1500 })).await;
+    recorder.history().rollback = rollback;
 
     recorder.done.store(true, SeqCst);
     let ended = timeout(ms(30_000), futures::future::try_join_all(tasks)).await;
@@ -71,31 +74,20 @@ pub async fn round(seed: u64) -> History {
     history
 }
 
-async fn storm(proxy: &Proxy, mut rng: Rng) {
-    loop {
-        let lane =
-            rng.choice([Lane::Requests, Lane::Replies, Lane::Notices, Lane::Notices]).unwrap();
-        match rng.u8(..8) {
-            0..3 => proxy.pause(lane),
-            3 => proxy.cut(lane),
-            4 => proxy.isolate(),
-            _ => {
-                let mut rng = rng.fork();
-                proxy.rule(move |command| match rng.u16(..400) {
-                    _ if !command.is_script() => Fate::Pass,
-                    0 => Fate::CutBefore,
-                    1 => Fate::CutAfter,
-                    2..10 => Fate::Refuse,
-                    10..20 => Fate::Delay(ms(rng.u64(..20))),
-                    20..50 => Fate::Repeat(ms(rng.u64(..200))),
-                    _ => Fate::Pass,
-                });
-            }
+/// Reads keys that never change, over and over.
+async fn stay_warm(recorder: Arc<Recorder>, cache: Cache<u64, u64>) {
+    while !recorder.done.load(SeqCst) {
+        for key in 0..KEYS {
+            let (start, local_hits) = (recorder.now(), cache.stats().local_hits);
+            let loaded = cache.get_or_load(&key, async || Err(())).await.is_err();
+            let was_local = cache.stats().local_hits > local_hits;
+            recorder.history().warm_reads.push(WarmRead {
+                during: start..recorder.now(),
+                was_local,
+                loaded,
+            });
         }
-        sleep(ms(rng.u64(50..500))).await;
-        proxy.heal();
-        proxy.take_log();
-        sleep(ms(rng.u64(..150))).await;
+        sleep(ms(20)).await;
     }
 }
 
@@ -118,7 +110,9 @@ struct Client {
     recorder: Arc<Recorder>,
     node: usize,
     backend: Backend,
-    caches: [Cache<u64, Option<Operation>>; 4],
+    caches: [Cache<u64, Option<Operation>>; 5],
+    /// Each is loaded from the one before, and the first from one of `caches`.
+    outer: [Cache<(u8, u64), Option<Operation>>; 2],
 }
 
 /// One run of a loader, which is recorded however it ends.
@@ -154,6 +148,7 @@ impl Client {
             let (name, policy) = (format!("{kind:?}"), Policy::ttl(kind.ttl()).lease(LEASE));
             let cache = match kind {
                 Kind::Steady => return backend.cache(&name, policy),
+                Kind::Late => return backend.cache(&name, policy.local_ttl(LOCAL_TTL)),
                 Kind::Plain => backend.cache(&name, policy.local_ttl(LOCAL_TTL)),
                 Kind::Local => backend.local_cache(&name, policy.local_ttl(LOCAL_TTL)),
                 Kind::Refresh => backend.cache(
@@ -163,7 +158,10 @@ impl Client {
             };
             cache.tags(|key: &u64| [(key % TAGS).to_string()])
         });
-        Self { recorder: recorder.clone(), node, backend, caches }
+        let outer = ["middle", "outer"].map(|name| {
+            backend.cache(name, Policy::ttl(ms(60_000)).lease(LEASE).local_ttl(LOCAL_TTL))
+        });
+        Self { recorder: recorder.clone(), node, backend, caches, outer }
     }
 
     async fn run(self, mut rng: Rng) {
@@ -180,6 +178,10 @@ impl Client {
                 0..60 if kind != Kind::Steady => {
                     self.write(operation, (kind, key), patience, &mut rng).await
                 }
+                130..150 => drop(
+                    timeout(patience, self.outer[rng.usize(..2)].invalidate(&(kind as u8, key)))
+                        .await,
+                ),
                 60..80 => self.hold_permit(patience, &mut rng).await,
                 80..130 => {
                     self.read(
@@ -231,6 +233,9 @@ impl Client {
             async move {
                 let loading = &mut loading;
                 sleep(delay).await;
+                if kind == Kind::Late {
+                    keys.iter().for_each(|key| cache_core::tag((key % TAGS).to_string()));
+                }
                 loading.ending = if fails { Ending::Error } else { Ending::Value };
                 if fails {
                     Err(operation)
@@ -239,13 +244,28 @@ impl Client {
                 }
             }
         };
+        let (is_nested, pause) = (keys.len() == 1 && rng.u8(..3) == 0, ms(rng.u64(..3)));
         let read = async {
             let [key] = keys[..] else { return cache.get_many_or_load(&keys, load).await };
-            let value = cache
-                .get_or_refresh(&key, move || async move {
-                    Ok::<_, Operation>(load(vec![key]).await?.remove(&key))
-                })
-                .await?;
+            let (cache, [middle, outer], outer_key) =
+                (cache.clone(), self.outer.clone(), (kind as u8, key));
+            let inner = async move || {
+                cache
+                    .get_or_refresh(&key, async move || {
+                        Ok::<_, Operation>(load(vec![key]).await?.remove(&key))
+                    })
+                    .await
+            };
+            let value = if is_nested {
+                let slowly = async move || (inner().await, sleep(pause).await).0;
+                outer
+                    .get_or_refresh(&outer_key, async move || {
+                        middle.get_or_load(&outer_key, slowly).await
+                    })
+                    .await?
+            } else {
+                inner().await?
+            };
             Ok(value.map(|value| (key, value)).into_iter().collect())
         };
         let Ok(found) = timeout(patience, read).await else { return };
@@ -255,7 +275,7 @@ impl Client {
                 .as_ref()
                 .map(|found| found.get(key).copied().unwrap_or(0))
                 .map_err(|error| *error);
-            Read { operation, node: self.node, entry: (kind, *key), start, result }
+            Read { operation, node: self.node, entry: (kind, *key), start, result, is_nested }
         }));
     }
 
@@ -275,7 +295,8 @@ impl Client {
                 let keys = (key % TAGS..KEYS).step_by(TAGS as usize);
                 let covered = keys
                     .flat_map(|key| {
-                        [Kind::Plain, Kind::Refresh, Kind::Local].map(|kind| (kind, key))
+                        [Kind::Plain, Kind::Refresh, Kind::Local, Kind::Late]
+                            .map(|kind| (kind, key))
                     })
                     .collect();
                 (
@@ -283,7 +304,7 @@ impl Client {
                     covered,
                 )
             }
-            4..16 => {
+            4..16 if kind != Kind::Late => {
                 let _loading = self.loading(operation, start)(vec![entry], Ending::Put);
                 (timeout(patience, cache.put(&key, Some(operation))).await, vec![entry])
             }

@@ -126,7 +126,12 @@ async fn an_error_names_the_file_the_line_and_the_fix() {
         (with("max_body = -1"), 5, "a whole number"),
         (with("tags = [\"p:{idd}\"]"), 5, "it has `id`"),
         (with("limit = { name = \"a\" }"), 5, "`name` and `max`"),
-        (with("limit = { name = \"a\", max = 1, lease = \"0s\" }"), 5, "at least \"10ms\""),
+        (
+            format!("{}empty_ttl = \"1s\"", with("").replace("\"ttl\"", "\"negative\"")),
+            5,
+            "means nothing for the `negative` strategy",
+        ),
+        (with("limit = { name = \"a\", max = 1, lease = \"0s\" }"), 5, "from 10ms"),
         (with(&route("{id}", "{other}")), 6, "conflicts with the earlier route `/p/{id}`"),
         (route("\"ttl\"", "\"refesh\""), 3, "did you mean `refresh`?"),
         (route("\"ttl\"", "\"preload\""), 3, "expected one of `ttl`"),

@@ -114,7 +114,7 @@ async fn an_outage_logs_its_start_and_its_end_and_no_call() {
     assert_eq!(
         ["Redis is down", "Redis is back", "may have been missed", "\n"]
             .map(|part| text.matches(part).count()),
-        [1, 1, 1, 3],
+        [1, 1, 1, 4],
         "{text}"
     );
 }

@@ -297,13 +297,13 @@ async fn decoding_does_not_stall_the_runtime() {
     }
 
     let fleet = Fleet::on_redis();
-    assert!(fleet.node().await.scope(slow(true)).await.is_ok());
     tokio::spawn(async {
         loop {
             TICKS.fetch_add(1, SeqCst);
             sleep(ms(1)).await;
         }
     });
+    assert!(fleet.node().await.scope(slow(true)).await.is_ok());
     assert!(fleet.node().await.scope(slow(false)).await.is_ok());
 }
 

@@ -1,10 +1,12 @@
 //! Servers for tests and benchmarks: a real `redis-server`, and a proxy that misbehaves on request.
 
 mod cluster;
+mod link;
 mod proxy;
 mod server;
 
 pub use self::cluster::Cluster;
+pub use self::link::SlowLink;
 pub use self::proxy::{Command, Fate, Lane, Proxy};
 pub use self::server::RedisServer;
 

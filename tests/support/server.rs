@@ -135,9 +135,10 @@ impl RedisServer {
             .unwrap()
     }
 
-    /// The keys that match a pattern.
+    /// The keys that match a pattern, but for the marks that nodes keep for themselves.
     pub fn keys(&self, pattern: &str) -> Vec<String> {
-        self.run(&["KEYS", pattern])
+        let keys: Vec<String> = self.run(&["KEYS", pattern]);
+        keys.into_iter().filter(|key| !key.contains(":node/")).collect()
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::Backend;
 use crate::clock::Clock;
 use crate::node::Node;
-use crate::policy::{SHORTEST, check_duration};
-use crate::redis::{Remote, Server, Settings, Topology};
+use crate::policy::check_duration;
+use crate::redis::{ConnectOptions, Remote, Server, Topology};
 use crate::{ConfigError, ConnectError};
 
 pub(super) const MAX_VALUE_SIZE: usize = 8 << 20;
@@ -29,7 +29,7 @@ pub(super) const MAX_VALUE_SIZE: usize = 8 << 20;
 pub struct Builder {
     redis_timeout: Duration,
     max_value_size: usize,
-    pub(super) redis: Settings,
+    pub(super) redis: ConnectOptions,
     #[cfg(feature = "config")]
     pub(super) url: Option<String>,
 }
@@ -39,7 +39,7 @@ impl Builder {
         Self {
             redis_timeout: Duration::from_millis(250),
             max_value_size: MAX_VALUE_SIZE,
-            redis: Settings::default(),
+            redis: ConnectOptions::default(),
             #[cfg(feature = "config")]
             url: None,
         }
@@ -51,8 +51,8 @@ impl Builder {
         self
     }
 
-    /// The size in bytes of the largest value that goes to Redis; a larger one is not cached. It
-    /// must be able to travel within `redis_timeout`. Default: 8 MiB. Redis allows 512 MiB.
+    /// The size in bytes of the largest value that goes to Redis; a larger one is not cached.
+    /// Default: 8 MiB. Redis allows 512 MiB.
     pub fn max_value_size(mut self, bytes: usize) -> Self {
         self.max_value_size = bytes;
         self
@@ -84,6 +84,23 @@ impl Builder {
         self
     }
 
+    /// Asks `provide` for the password on each new connection, for tokens that rotate.
+    ///
+    /// ```
+    /// # async fn fetch_token() -> std::io::Result<String> { Ok(String::new()) }
+    /// let builder = cache_core::Backend::builder().credentials(|| fetch_token());
+    /// ```
+    #[cfg(feature = "redis")]
+    pub fn credentials<F>(mut self, provide: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output: crate::Credentials> + Send + 'static,
+    {
+        self.redis.credentials = Some(Arc::new(move || {
+            Box::pin(futures::FutureExt::map(provide(), crate::Credentials::into_login))
+        }));
+        self
+    }
+
     /// With `rediss://`, trusts these certificates, in PEM, instead of the system's.
     #[cfg(feature = "tls")]
     pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
@@ -106,7 +123,7 @@ impl Builder {
         if !(1..=512 << 20).contains(&self.max_value_size) {
             return Err(ConfigError::invalid("max_value_size", "must be from 1 byte to 512 MiB"));
         }
-        check_duration("redis_timeout", self.redis_timeout, SHORTEST)
+        check_duration(&cache_options::REDIS_TIMEOUT, self.redis_timeout)
     }
 
     pub(super) fn server(&self, url: &str) -> Result<Server, ConnectError> {
@@ -124,7 +141,7 @@ impl Builder {
             .into());
         }
         let server = self.server(url)?;
-        let node = Arc::new(Node::new(Clock::counter()));
+        let node = Arc::new(Node::new(Clock::System));
         let remote = Remote::connect(node.clone(), server, namespace, self.redis_timeout).await?;
         Ok(Backend::new(node, Some(remote), self.max_value_size))
     }

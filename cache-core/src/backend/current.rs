@@ -4,8 +4,6 @@ use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use futures::future::Either;
-
 use super::Backend;
 use crate::InstallError;
 
@@ -16,7 +14,7 @@ static DEFAULT: OnceLock<(Backend, bool)> = OnceLock::new();
 static HAS_SCOPES: AtomicBool = AtomicBool::new(false);
 
 tokio::task_local! {
-    static SCOPED: Backend;
+    pub(super) static SCOPED: Backend;
 }
 
 impl Backend {
@@ -66,21 +64,13 @@ fn default() -> &'static Backend {
     &DEFAULT.get_or_init(|| (Backend::memory(), false)).0
 }
 
-/// Takes the caller's scope, if any, along into a task.
-pub(crate) fn carry_scope<F: Future>(task: F) -> impl Future<Output = F::Output> {
-    match Backend::scoped() {
-        Some(backend) => Either::Left(backend.scope(task)),
-        None => Either::Right(task),
-    }
-}
-
 /// A cache of any type.
-pub type Erased = dyn Any + Send + Sync;
-pub(super) type Bound = Arc<Erased>;
+pub type AnyCache = dyn Any + Send + Sync;
+pub(super) type Bound = Arc<AnyCache>;
 
 /// A function's `static`, which leads to its cache in the current backend.
 ///
-/// A method's is [`Erased`], since a `static` cannot mention `Self`. That costs a check of the type.
+/// That of preloaded data is [`AnyCache`], since a `static` cannot mention `Self`.
 #[derive(Debug)]
 pub struct Site<S: ?Sized>(OnceLock<Arc<S>>);
 
@@ -106,7 +96,7 @@ impl<T> Stores<T> for T {
     }
 }
 
-impl<T: Any + Send + Sync> Stores<T> for Erased {
+impl<T: Any + Send + Sync> Stores<T> for AnyCache {
     #[inline(always)]
     fn get(&self) -> Option<&T> {
         self.downcast_ref()

@@ -26,7 +26,7 @@ impl Backend {
         Builder::new().from_file(path).await
     }
 
-    /// Applies the file's `[caches]` anew. The connection's settings need a restart.
+    /// Applies the file's `[caches]` and `max_memory` anew. The connection's settings need a restart.
     ///
     /// # Errors
     ///
@@ -66,6 +66,7 @@ impl Backend {
             .into_iter()
             .map(|(name, tuning, table)| (name, (tuning, table)))
             .collect();
+        let max_memory = root.count("max_memory")?;
         let mut roster = self.registry().roster.lock();
         let caches = roster.live();
         for cache in &caches {
@@ -73,6 +74,7 @@ impl Backend {
                 cache.check(tuning).map_err(|error| table.blame(&error))?;
             }
         }
+        max_memory.into_iter().for_each(|bytes| self.set_max_memory(bytes));
         roster.tunings = entries.into_iter().map(|(name, (tuning, _))| (name, tuning)).collect();
         for cache in caches {
             cache.tune(roster.tunings.get(&**cache.name()).unwrap_or(&Default::default()));

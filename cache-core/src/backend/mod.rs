@@ -2,34 +2,32 @@
 
 #[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod builder;
+mod caches;
+mod console;
 mod current;
+#[cfg(feature = "metrics")]
+mod export;
 #[cfg(feature = "config")]
 mod file;
-mod hub;
-mod registry;
 
-use std::any::TypeId;
 use std::fmt;
 use std::sync::Arc;
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use std::time::Duration;
 
 #[cfg(any(feature = "config", feature = "redis"))]
 pub use self::builder::Builder;
+pub use self::console::{CacheReport, Console, LimitReport};
 use self::current::Bound;
-pub(crate) use self::current::carry_scope;
-pub use self::current::{Erased, Site};
-pub(crate) use self::hub::Hub;
-use self::registry::Registry;
-pub(crate) use self::registry::{Identity, Managed, Owner};
+pub use self::current::{AnyCache, Site};
+#[cfg(feature = "metrics")]
+pub use self::export::flush_metrics;
 use crate::clock::Clock;
-use crate::codec::Codec;
-use crate::engine::{Engine, Value};
+use crate::hub::Hub;
 use crate::limit::Ledgers;
-use crate::node::Node;
+use crate::node::{Node, TagId, Target};
 use crate::redis::Remote;
-use crate::{Cache, ConfigError, Error, Invalidation, Policy, RedisError};
+use crate::registry::Registry;
+use crate::{Error, Invalidation, Limiter, RedisError};
 
 /// One node: its caches and limits, and its connection to the rest of the fleet.
 ///
@@ -40,6 +38,7 @@ pub struct Backend(Arc<Inner>);
 struct Inner {
     hub: Arc<Hub>,
     registry: Registry,
+    ledgers: Arc<Ledgers>,
     #[cfg(feature = "config")]
     file: std::sync::OnceLock<std::path::PathBuf>,
     /// The caches of functions that were called in this backend's scope.
@@ -61,7 +60,8 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether everything works, as it always does without Redis.
+    /// Whether everything works, as it always does without Redis. Reads work even if this is false,
+    /// so it is for alerts, and not for a readiness probe.
     pub fn is_healthy(&self) -> bool {
         !self.redis || (self.outage.is_none() && self.subscribed)
     }
@@ -70,7 +70,7 @@ impl Health {
 impl Backend {
     /// A backend in this process, apart from every other.
     pub fn memory() -> Self {
-        Self::new(Arc::new(Node::new(Clock::counter())), None, builder::MAX_VALUE_SIZE)
+        Self::new(Arc::new(Node::new(Clock::System)), None, builder::MAX_VALUE_SIZE)
     }
 
     /// A backend in this process for tests. It follows tokio's paused clock, has no jitter, and
@@ -98,100 +98,68 @@ impl Backend {
     }
 
     fn new(node: Arc<Node>, remote: Option<Arc<Remote>>, max_value_size: usize) -> Self {
-        let for_tests = matches!(node.clock, Clock::Tokio { .. });
-        let hub = Hub {
-            ledgers: Ledgers::new(&node, remote.as_ref()),
-            node,
-            remote,
-            max_value_size,
-            for_tests,
-        };
+        let hub = Arc::new(Hub::new(node, remote, max_value_size));
         let backend = Self(Arc::new(Inner {
-            hub: Arc::new(hub),
+            ledgers: Arc::new(Ledgers::new(&hub)),
+            hub: hub.clone(),
             registry: Registry::default(),
             #[cfg(feature = "config")]
             file: Default::default(),
             sites: Default::default(),
         }));
-        #[cfg(feature = "metrics")]
-        if !for_tests {
-            crate::observe::watch(&backend);
+        backend.carry(&current::SCOPED);
+        let weak = WeakBackend::new(&backend);
+        hub.chores.get_or_init(|| {
+            Box::new(move |has_swept| {
+                weak.upgrade().iter().for_each(|backend| backend.do_chores(has_swept))
+            })
+        });
+        if !hub.for_tests {
+            #[cfg(feature = "metrics")]
+            export::watch(&backend);
+            hub.keep_house();
         }
         backend
     }
 
-    /// The cache of this name. Asking again with the same types and policy gives the same cache.
+    fn do_chores(&self, has_swept: bool) {
+        if has_swept {
+            self.registry().sweep();
+        }
+        #[cfg(feature = "metrics")]
+        if !self.hub().for_tests {
+            export::flush_if_due();
+        }
+    }
+
+    /// The limit of this name, which lets `max` callers in the fleet work at a time.
+    pub fn limiter(&self, name: &str, max: u32) -> Limiter {
+        self.registry().note_use(name);
+        Limiter::named(self.ledgers(), name, max)
+    }
+
+    /// Makes background refreshes keep this task-local, with the value that the call which starts
+    /// them has. Call it at start-up for each one that a key, a loader or a handler reads.
     ///
-    /// If the policy is invalid or the name is another cache's, this logs an error and gives a
-    /// cache that keeps nothing, and whose writes return that error.
-    pub fn cache<K: 'static, V>(&self, name: &str, policy: Policy<V>) -> Cache<K, V>
-    where
-        V: Value + Serialize + DeserializeOwned,
-    {
-        Cache::new(self.shared_engine(name, Some(Owner::Key(TypeId::of::<K>())), policy))
+    /// ```
+    /// tokio::task_local!(static TENANT: u64);
+    /// cache_core::Backend::current().carry(&TENANT);
+    /// ```
+    pub fn carry<T: Clone + Send + 'static>(&self, local: &'static tokio::task::LocalKey<T>) {
+        self.hub().carried.add(local);
     }
 
-    /// Like [`cache`](Self::cache), but returns the error.
-    pub fn try_cache<K: 'static, V>(
-        &self,
-        name: &str,
-        policy: Policy<V>,
-    ) -> Result<Cache<K, V>, ConfigError>
-    where
-        V: Value + Serialize + DeserializeOwned,
-    {
-        let cache = self.cache(name, policy);
-        cache.engine().fault().cloned().map_or(Ok(cache), Err)
+    /// The one bound, in bytes, on what all of this backend's caches hold. Preloaded data does not
+    /// count. Default: 256 MiB.
+    pub fn set_max_memory(&self, bytes: u64) {
+        self.hub().budget.set_max(bytes);
     }
 
-    /// A cache whose values stay in this process, and so need not be serializable. Its
-    /// invalidations still reach every node.
-    ///
-    /// It cannot see that a value is `None`; for `empty_ttl`, add `.empty(Option::is_none)`.
-    pub fn local_cache<K: 'static, V: Value>(&self, name: &str, policy: Policy<V>) -> Cache<K, V> {
-        Cache::new(self.engine(name, Some(Owner::Key(TypeId::of::<K>())), policy, None))
-    }
-
-    pub(crate) fn shared_engine<V>(
-        &self,
-        name: &str,
-        owner: Option<Owner>,
-        policy: Policy<V>,
-    ) -> Arc<Engine<V>>
-    where
-        V: Value + Serialize + DeserializeOwned,
-    {
-        self.engine(name, owner, policy, Some(Codec::new()))
-    }
-
-    /// Without an owner, the engine has a local tier of its own even if others have its name.
-    pub(crate) fn engine<V: Value>(
-        &self,
-        name: &str,
-        owner: Option<Owner>,
-        policy: Policy<V>,
-        codec: Option<Codec<V>>,
-    ) -> Arc<Engine<V>> {
-        let policy = codec.iter().fold(policy, |policy, codec| policy.none_is(codec.is_none));
-        let make =
-            || self.registry().enlist(Engine::new(self.hub(), name, policy.clone(), codec, None));
-        let engine = match owner {
-            Some(owner) => self.registry().claim(
-                name,
-                Identity { owner, settings: policy.settings().clone() },
-                make,
-            ),
-            None => {
-                self.registry().note_use(name);
-                policy.validate().map(|()| make())
-            }
-        };
-        engine.unwrap_or_else(|fault| self.faulty_engine(name, fault))
-    }
-
-    pub(crate) fn faulty_engine<V: Value>(&self, name: &str, fault: ConfigError) -> Arc<Engine<V>> {
-        tracing::error!(cache = name, error = %fault, "the cache is misconfigured, so it keeps nothing");
-        Engine::new(self.hub(), name, Policy::disabled(), None, Some(fault))
+    /// Invalidates every entry of every cache, on every node. Preloaded data and limits stay.
+    pub async fn clear_all(&self) -> Result<(), Error> {
+        Invalidation::new(self.hub().clone(), Ok(Target::Tag(TagId::All)), Duration::ZERO, None)
+            .finish()
+            .await
     }
 
     /// Invalidates every entry that has this tag, in every cache and on every node. The cost does
@@ -202,7 +170,7 @@ impl Backend {
 
     /// Invalidates the tag when the guard is finished or dropped.
     pub fn invalidate_tag_on_drop(&self, tag: &str) -> Invalidation {
-        self.hub().tag_invalidation(tag)
+        Invalidation::of_tag(self.hub(), tag)
     }
 
     /// How the backend stands with Redis at this moment.
@@ -218,11 +186,16 @@ impl Backend {
 
     /// Sends pending invalidations, gives back leases and permits, and disconnects. It waits up to
     /// three seconds for Redis. Afterwards the backend behaves as it does in an outage.
-    pub async fn shutdown(&self) {
-        self.hub().ledgers.release_all();
-        if let Some(remote) = &self.hub().remote {
-            remote.shutdown().await;
-        }
+    ///
+    /// Gives the number of invalidations that it could not send, which it also logs.
+    pub async fn shutdown(&self) -> usize {
+        self.ledgers().release_all();
+        let Some(remote) = &self.hub().remote else { return 0 };
+        remote.shutdown().await
+    }
+
+    fn ledgers(&self) -> &Arc<Ledgers> {
+        &self.0.ledgers
     }
 
     pub(crate) fn hub(&self) -> &Arc<Hub> {
@@ -234,10 +207,8 @@ impl Backend {
     }
 }
 
-#[cfg(any(feature = "config", feature = "metrics"))]
 pub(crate) struct WeakBackend(std::sync::Weak<Inner>);
 
-#[cfg(any(feature = "config", feature = "metrics"))]
 impl WeakBackend {
     pub(crate) fn new(backend: &Backend) -> Self {
         Self(Arc::downgrade(&backend.0))

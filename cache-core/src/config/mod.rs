@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 
 pub use self::table::{Table, Word};
-use crate::policy::{LONGEST, Tuning};
-use crate::{ConfigError, Policy};
+use crate::policy::Tuning;
+use crate::{ConfigError, Policy, Strategy};
 
 const MAX_SIZE: u64 = 4 << 20;
 
@@ -19,6 +19,7 @@ const KEYS: &[&str] = &[
     "namespace",
     "redis_timeout",
     "max_value_size",
+    "max_memory",
     "cluster",
     "sentinel",
     "sentinel_user",
@@ -121,10 +122,14 @@ pub(crate) fn tunings<'a>(root: &Table<'a>) -> Result<Vec<(String, Tuning, Table
 
 /// Finds what would be wrong with any cache, since most are made only when they are first used.
 fn check_alone(tuning: &Tuning) -> Result<(), ConfigError> {
-    let owner = Tuning::OPTIONS
-        .iter()
-        .filter(|(option, ..)| tuning.options().any(|given| given == *option))
-        .find_map(|(_, owner, _)| *owner);
-    let lenient = Policy::<()>::new(owner.unwrap_or(crate::Strategy::Lock)).ttl(LONGEST);
-    tuning.apply(lenient).map(drop)
+    let fits = |strategy: &Strategy| {
+        let mut given = cache_options::CACHE
+            .iter()
+            .filter(|rule| tuning.options().any(|option| option == rule.name));
+        given.all(|rule| rule.check_strategy(strategy.as_str()).is_ok())
+    };
+    let strategy = [Strategy::Lock, Strategy::Refresh, Strategy::Quota].into_iter().find(fits);
+    tuning
+        .apply(Policy::<()>::new(strategy.unwrap_or(Strategy::Refresh)).ttl(cache_options::LONGEST))
+        .map(drop)
 }

@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use cache_options::{Kind, Rule};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::{Document, FileError};
 use crate::ConfigError;
-use crate::policy::{Given, Setter, Tuning, check_duration};
+use crate::policy::{Given, Tuning, check_duration};
 
 /// A table in a config file.
 #[derive(Clone, Debug)]
@@ -85,7 +86,8 @@ impl<'a> Table<'a> {
 
     /// Refuses any key that is not in `known`, or an option of a policy if `with_tuning`.
     pub fn only(&self, known: &[&str], with_tuning: bool) -> Result<(), FileError> {
-        let options = Tuning::OPTIONS.iter().filter(|_| with_tuning).map(|(option, ..)| *option);
+        let rules = cache_options::CACHE.iter().filter(|rule| rule.kind != Kind::Closure);
+        let options = rules.map(|rule| rule.name).chain(["enabled"]).filter(|_| with_tuning);
         let known: Vec<&str> = known.iter().copied().chain(options).collect();
         self.keys()
             .find(|key| !known.contains(&key.text))
@@ -185,7 +187,12 @@ impl<'a> Table<'a> {
         let duration =
             self.get(key, expected, |value| humantime::parse_duration(text(value)?.trim()).ok())?;
         duration
-            .map_or(Ok(()), |duration| check_duration(key, duration, Duration::ZERO))
+            .map_or(Ok(()), |duration| {
+                check_duration(
+                    &Rule { name: key, kind: Kind::Duration(Duration::ZERO), strategies: &[] },
+                    duration,
+                )
+            })
             .map_err(|error| self.blame(&error))?;
         Ok(duration)
     }
@@ -193,15 +200,14 @@ impl<'a> Table<'a> {
     /// The options of a policy that the table has.
     pub fn tuning(&self) -> Result<Tuning, FileError> {
         let mut tuning = Tuning::default();
-        for &(option, _, setter) in Tuning::OPTIONS {
-            let given = match setter {
-                Setter::Duration(_) => self.duration(option)?.map(Given::Duration),
-                Setter::Count(_) if option == "version" => {
-                    self.count::<u32>(option)?.map(|n| Given::Count(n.into()))
-                }
-                Setter::Count(_) => self.count(option)?.map(Given::Count),
-                Setter::Number(_) => self.number(option)?.map(Given::Number),
-                Setter::Flag(_) => self.flag(option)?.map(Given::Flag),
+        tuning.0.extend(self.flag("enabled")?.map(|is_on| ("enabled", Given::Flag(is_on))));
+        for &Rule { name: option, kind, .. } in cache_options::CACHE {
+            let given = match kind {
+                Kind::Duration(_) => self.duration(option)?.map(Given::Duration),
+                Kind::Count(u64::MAX) => self.count(option)?.map(Given::Count),
+                Kind::Count(_) => self.count::<u32>(option)?.map(|n| Given::Count(n.into())),
+                Kind::Number => self.number(option)?.map(Given::Number),
+                Kind::Closure => None,
             };
             tuning.0.extend(given.map(|given| (option, given)));
         }

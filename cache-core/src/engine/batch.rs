@@ -1,164 +1,227 @@
 //! Many keys at once, with one run of the loader for all that are missing.
+//!
+//! A batch loads the keys that it can have at once before it waits for any other, or two batches
+//! could wait for each other. The loader runs again only for keys that others then give up.
 
-use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, Hash};
-use std::pin::pin;
+use std::any::Any;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use futures::FutureExt;
-use futures::future::join_all;
-use futures::stream::{FuturesUnordered, StreamExt};
+use futures::future::BoxFuture;
+use futures::stream::{self, FuturesUnordered, StreamExt};
+use tokio::task::coop::unconstrained;
 
-use super::{Call, Engine, Ticket, Value};
+use super::read::{Next, Reader};
+use super::shared::MAX_IN_FLIGHT;
+use super::{Call, Engine, Hit, Refresh, Step, Ticket};
+use crate::value::Erased;
 
-impl<V: Value> Engine<Option<V>> {
-    /// [`Engine::get_many`] for a loader that goes by keys.
-    pub(crate) async fn get_map<'a, K, S, E, F>(
-        self: &Arc<Self>,
-        keys: &'a [K],
-        hit: impl Fn(&'a K) -> Option<Option<V>>,
-        call: impl Fn(&'a K) -> Call,
-        mut load: impl FnMut(Vec<K>) -> F,
-    ) -> Result<HashMap<K, V, S>, E>
-    where
-        K: Clone + Eq + Hash,
-        S: BuildHasher + Default,
-        F: Future<Output = Result<HashMap<K, V, S>, E>>,
-    {
-        let mut found = HashMap::with_capacity_and_hasher(keys.len(), S::default());
-        let (mut missing, mut seen) =
-            (Vec::new(), HashSet::<_, foldhash::fast::RandomState>::default());
-        for key in keys {
-            match hit(key) {
-                Some(Some(value)) => drop(found.insert(key.clone(), value)),
-                None if seen.insert(key) => missing.push(key),
-                Some(None) | None => {}
-            }
-        }
-        if !missing.is_empty() {
-            let calls: Vec<Call> = missing.iter().map(|key| call(key)).collect();
-            let missing = &missing;
-            let values = Box::pin(self.get_many(&calls, |positions| {
-                let loading = load(positions.iter().map(|at| missing[*at].clone()).collect());
-                async move {
-                    let mut loaded = loading.await?;
-                    Ok(positions.iter().map(|at| loaded.remove(missing[*at])).collect())
-                }
-            }))
-            .await?;
-            found.extend(
-                missing
-                    .iter()
-                    .zip(values)
-                    .filter_map(|(key, value)| Some(((*key).clone(), value??))),
-            );
-        }
-        Ok(found)
-    }
+/// How many keys talk to Redis at once. Each one's timeout starts when its turn comes.
+const AT_ONCE: usize = MAX_IN_FLIGHT / 4;
+
+pub(crate) struct Batch {
+    engine: Arc<Engine>,
+    /// By the position of their calls.
+    pub(crate) values: Vec<Option<Erased>>,
+    /// If it is given, stale keys are listed here for a refresh in the background.
+    pub(crate) stale: Option<Vec<(usize, Box<Refresh>)>>,
+    turns: Vec<(usize, Ticket)>,
+    waiting: FuturesUnordered<BoxFuture<'static, (usize, Option<Step>)>>,
 }
 
-impl<V: Value> Engine<V> {
-    /// The values for `calls`, in order. `load` gets positions in `calls`, and gives their values.
-    ///
-    /// It loads the keys that it can have at once before it waits for any other, or two batches
-    /// could wait for each other. `load` runs again only for keys that others then give up.
-    async fn get_many<E, F>(
-        self: &Arc<Self>,
-        calls: &[Call],
-        mut load: impl FnMut(Vec<usize>) -> F,
-    ) -> Result<Vec<Option<V>>, E>
-    where
-        F: Future<Output = Result<Vec<V>, E>>,
-    {
-        let mut values = vec![None; calls.len()];
-        let mut waiting = FuturesUnordered::new();
-        let mut ready = Vec::new();
-        let first = calls
-            .iter()
-            .enumerate()
-            .map(|(at, call)| async move { (at, self.claim(call, false).await) });
-        for (at, claim) in first.collect::<FuturesUnordered<_>>().collect::<Vec<_>>().await {
-            match claim {
-                Some(claim) => ready.push((at, claim)),
-                None => waiting.push(async move { (at, self.claim(&calls[at], true).await) }),
-            }
-        }
-        loop {
-            ready.sort_unstable_by_key(|(at, _)| *at);
-            let (mut positions, mut tickets) = (Vec::new(), Vec::new());
-            for (at, claim) in ready.drain(..) {
-                match claim {
-                    Ok(value) => values[at] = Some(value),
-                    Err(ticket) => {
-                        positions.push(at);
-                        tickets.push(ticket);
+impl Batch {
+    /// Gets each key its value or its turn, as far as that needs no wait for another's load.
+    pub(crate) fn start(
+        engine: &Arc<Engine>,
+        calls: Vec<Call>,
+        refreshes_later: bool,
+    ) -> BoxFuture<'static, Self> {
+        let values = calls.iter().map(|_| None).collect();
+        let mut batch = Self {
+            engine: engine.clone(),
+            values,
+            stale: refreshes_later.then(Vec::new),
+            turns: Vec::new(),
+            waiting: FuturesUnordered::new(),
+        };
+        Box::pin(async move {
+            let engine = batch.engine.clone();
+            // Tokio's budget would make each poll of the set poll every key in it for nothing.
+            let first = |(at, call)| {
+                unconstrained(
+                    Self::first_look(&engine, call, refreshes_later).map(move |found| (at, found)),
+                )
+            };
+            let mut looks = stream::iter(calls.into_iter().enumerate())
+                .map(first)
+                .buffer_unordered(AT_ONCE)
+                .boxed();
+            while let Some((at, found)) = looks.next().await {
+                match found {
+                    Ok(step) => batch.note(at, Some(step)),
+                    Err(mut reader) => {
+                        let engine = engine.clone();
+                        batch.waiting.push(Box::pin(unconstrained(async move {
+                            reader.may_wait = true;
+                            (at, Self::resolve(&engine, &mut reader, refreshes_later).await)
+                        })));
                     }
                 }
+                tokio::task::coop::consume_budget().await;
             }
-            let mut note = |(at, claim): (usize, Option<Claim<V>>)| {
-                ready.extend(claim.map(|claim| (at, claim)))
-            };
-            if !tickets.is_empty() {
-                // The waits go on meanwhile, since other callers on this node may have joined them.
-                let mut settled = pin!(Self::settle(tickets, load(positions.clone())));
-                let loaded = loop {
-                    tokio::select! {
-                        biased;
-                        loaded = &mut settled => break loaded?,
-                        Some(claim) = waiting.next() => note(claim),
-                    }
-                };
-                positions.into_iter().zip(loaded).for_each(|(at, value)| values[at] = Some(value));
-            } else if let Some(claim) = waiting.next().await {
-                note(claim);
+            batch
+        })
+    }
+
+    async fn first_look(
+        engine: &Arc<Engine>,
+        call: Call,
+        refreshes_later: bool,
+    ) -> Result<Step, Box<Reader>> {
+        let mut reader = match Reader::new(engine, call) {
+            Ok(reader) => reader,
+            Err(reason) => return Ok(engine.counted(Step::Load(Ticket::uncached(engine)), reason)),
+        };
+        reader.may_wait = false;
+        Self::resolve(engine, &mut reader, refreshes_later).await.ok_or_else(|| Box::new(reader))
+    }
+
+    async fn resolve(
+        engine: &Arc<Engine>,
+        reader: &mut Reader,
+        refreshes_later: bool,
+    ) -> Option<Step> {
+        let step = reader.run(engine, Next::Retry).await?;
+        Some(match reader.finish(engine, step) {
+            Step::Stale(stale, refresh) if !refreshes_later => {
+                match Box::pin(refresh.acquire()).await {
+                    Ok(ticket) => Step::Load(ticket),
+                    Err(newer) => Step::Hit(newer.unwrap_or(stale)),
+                }
+            }
+            step => step,
+        })
+    }
+
+    fn note(&mut self, at: usize, step: Option<Step>) {
+        match step {
+            Some(Step::Hit(hit)) => self.values[at] = Some(hit.value),
+            Some(Step::Stale(hit, refresh)) => {
+                self.values[at] = Some(hit.value);
+                self.stale.get_or_insert_default().push((at, refresh));
+            }
+            Some(Step::Load(ticket)) => self.turns.push((at, ticket)),
+            // A batch never agrees to time out.
+            Some(Step::TimedOut) | None => self.turns.push((at, Ticket::uncached(&self.engine))),
+        }
+    }
+
+    /// Takes in the waits that have ended. They must go on while the loader runs, since other
+    /// callers on this node may have joined them.
+    pub(crate) fn poll_waits(&mut self, cx: &mut Context<'_>) {
+        while let Poll::Ready(Some((at, step))) = self.waiting.poll_next_unpin(cx) {
+            self.note(at, step);
+        }
+    }
+
+    /// The next keys to load, unless every key has its value.
+    pub(crate) async fn next_round(&mut self) -> Option<Round> {
+        while self.turns.is_empty() {
+            let (at, step) = self.waiting.next().await?;
+            self.note(at, step);
+            if !self.turns.is_empty() {
                 // Keys that one batch gave up come free together, so let their notices arrive.
                 tokio::task::yield_now().await;
-                while let Some(Some(claim)) =
-                    tokio::task::coop::unconstrained(waiting.next()).now_or_never()
-                {
-                    note(claim);
-                }
-            } else {
-                return Ok(values);
+                std::future::poll_fn(|cx| {
+                    self.poll_waits(cx);
+                    Poll::Ready(())
+                })
+                .await;
             }
         }
-    }
-
-    async fn claim(self: &Arc<Self>, call: &Call, may_wait: bool) -> Option<Claim<V>> {
-        let (step, reason) = self.read(call, may_wait).await?;
-        Some(self.value_or_ticket(self.counted(step, reason)).await)
-    }
-
-    /// An error stands unless every key has a stand-in.
-    async fn settle<E>(
-        tickets: Vec<Ticket<V>>,
-        load: impl Future<Output = Result<Vec<V>, E>>,
-    ) -> Result<Vec<V>, E> {
-        let watched = async {
-            let load = pin!(load);
-            let stand_ins = async { join_all(tickets.iter().map(Ticket::keep_alive)).await };
-            tokio::select! {
-                biased;
-                result = Ticket::running(&tickets, load) => Ok(result),
-                stand_ins = stand_ins => Err(stand_ins),
-            }
-        };
-        let values = match watched.await {
-            Ok(Ok(values)) => values,
-            Ok(Err(error)) => {
-                let stand_ins: Vec<_> = tickets.into_iter().map(Ticket::fail).collect();
-                return stand_ins
-                    .into_iter()
-                    .map(|hit| Some(hit?.value))
-                    .collect::<Option<_>>()
-                    .ok_or(error);
-            }
-            Err(stand_ins) => return Ok(stand_ins.into_iter().map(|hit| hit.value).collect()),
-        };
-        join_all(tickets.into_iter().zip(&values).map(|(ticket, value)| ticket.fill(value))).await;
-        Ok(values)
+        Some(Round::new(std::mem::take(&mut self.turns)))
     }
 }
 
-/// A key's value, or the turn to load it.
-type Claim<V> = Result<V, Ticket<V>>;
+/// One run of the loader.
+pub(crate) struct Round {
+    pub(crate) positions: Vec<usize>,
+    tickets: Vec<Ticket>,
+    /// Which of them stands for all while the loader runs.
+    speaker: usize,
+}
+
+impl Round {
+    pub(crate) fn new(mut turns: Vec<(usize, Ticket)>) -> Self {
+        turns.sort_unstable_by_key(|(at, _)| *at);
+        let (positions, tickets): (Vec<_>, Vec<Ticket>) = turns.into_iter().unzip();
+        let speaker = tickets
+            .iter()
+            .position(Ticket::is_refresh)
+            .or(tickets.iter().position(|ticket| !ticket.is_pass()))
+            .unwrap_or(0);
+        if let Some(ticket) = tickets.get(speaker) {
+            // A read of any of the keys from inside the loader must not wait for it.
+            let mut state = ticket.engine().state.lock();
+            for flight in tickets.iter().filter_map(Ticket::flight) {
+                if let Some(record) = state.flights.get(flight) {
+                    record.load = ticket.frame.id.1;
+                }
+            }
+        }
+        Self { positions, tickets, speaker }
+    }
+
+    /// Polls the loader. Fails with an expired value for each key, if the load has passed `max_load`.
+    pub(crate) fn poll_load(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>,
+    ) -> Poll<Result<(), Vec<Erased>>> {
+        let keys = self.tickets.len();
+        let Some(speaker) = self.tickets.get_mut(self.speaker) else {
+            return Poll::Ready(Err(Vec::new()));
+        };
+        if speaker.poll_loader(keys, &mut || poll(cx)).is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        ready!(speaker.poll_overdue(cx));
+        let Some(stand_ins) = self.tickets.iter().map(Ticket::expired).collect::<Option<Vec<_>>>()
+        else {
+            return Poll::Pending;
+        };
+        Poll::Ready(Err(self
+            .tickets
+            .iter()
+            .zip(stand_ins)
+            .map(|(ticket, hit)| ticket.settle_for(hit).value)
+            .collect()))
+    }
+
+    /// Hands over a value for each key. Each depends on all that the loader has read.
+    pub(crate) fn fill<'a>(
+        self,
+        value: &(dyn Fn(usize) -> &'a (dyn Any + Sync) + Sync),
+    ) -> BoxFuture<'static, ()> {
+        let shared = self
+            .tickets
+            .get(self.speaker)
+            .map(|speaker| (speaker.frame.collector.clone(), speaker.ended));
+        let fill = |(nth, mut ticket): (usize, Ticket)| {
+            if let Some((collector, ended)) = &shared {
+                (ticket.frame.collector, ticket.ended) = (collector.clone(), *ended);
+            }
+            unconstrained(ticket.fill(value(nth)))
+        };
+        let fills: Vec<_> = self.tickets.into_iter().enumerate().map(fill).collect();
+        Box::pin(stream::iter(fills).for_each_concurrent(AT_ONCE, |filling| filling.map(drop)))
+    }
+
+    /// Gives an expired value for each key, if every key has one that may stand in.
+    pub(crate) fn fail(self, may_stand_in: bool) -> Option<Vec<Erased>> {
+        let stand_ins: Vec<Option<Hit>> =
+            self.tickets.into_iter().map(|ticket| ticket.fail(may_stand_in)).collect();
+        stand_ins.into_iter().map(|hit| Some(hit?.value)).collect()
+    }
+}

@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 
+use super::Engine;
 use crate::Error;
-use crate::key::Key;
+use crate::key::{Identify, Key};
 
-/// One call's key, tags and manners.
+/// One call's key, tags and options.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Call {
@@ -17,14 +18,29 @@ pub struct Call {
     pub(super) may_time_out: bool,
 }
 
-impl Call {
+impl Engine {
     /// A call for this key. If the key cannot be serialized, the call goes to the origin.
+    ///
+    /// `identify` is not called if the cache's keys are of a type that serde sees whole.
+    #[inline]
+    pub fn call<Q: Serialize + ?Sized>(&self, key: &Q, identify: Identify<'_>) -> Call {
+        Call::of(Key::encode(key, self.identifies.then_some(identify)))
+    }
+}
+
+impl Call {
+    /// A call for a key that needs no identity, or for an invalidation, which goes by the address.
     pub fn new<Q: Serialize + ?Sized>(key: &Q) -> Self {
-        Self::of(Key::encode(key))
+        Self::of(Key::encode(key, None))
     }
 
+    #[inline]
     pub(super) fn of(key: Result<Key, Error>) -> Self {
         Self { key, tags: Vec::new(), tagger: 0, store: true, may_time_out: false }
+    }
+
+    pub(crate) fn key(&self) -> Option<&Key> {
+        self.key.as_ref().ok()
     }
 
     /// Adds tags, which must depend on the key alone.

@@ -1,14 +1,14 @@
-//! A value in the local tier.
+//! A value in the local tier, and what it stands on.
 
-use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::{AtomicInstant, Clock, Instant, RoughDeadline};
-use crate::node::{Node, TagSet};
+use crate::clock::{AtomicInstant, Clock, Instant};
+use crate::key::local_hash;
+use crate::node::{Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
-use crate::policy::{Lifetime, Settings};
-use crate::redis::Stored;
-use crate::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
+use crate::value::{Erased, Value};
 
 /// The deadlines of a value, which move with it between tiers and never restart.
 #[derive(Clone, Copy)]
@@ -20,85 +20,181 @@ pub(super) struct Times {
 }
 
 impl Times {
-    pub(super) fn starting(born: Instant, life: Lifetime) -> Self {
-        Self {
-            born,
-            fresh_until: born + life.fresh,
-            usable_until: born + life.usable,
-            stand_in_until: born + life.total(),
-        }
+    /// Of a value that is fresh for all its life.
+    pub(super) fn plain(born: Instant, until: Instant) -> Self {
+        Self { born, fresh_until: until, usable_until: until, stand_in_until: until }
     }
 
-    /// The writer's deadlines, or this node's if its policy is stricter.
-    pub(super) fn of(stored: &Stored, settings: &Settings) -> Self {
-        let usable_until = stored.usable_until.min(stored.born + settings.longest_life());
-        let refresh_at = settings.refresh_after.map_or(usable_until, |after| stored.born + after);
-        Self {
-            born: stored.born,
-            fresh_until: stored.fresh_until.min(refresh_at).min(usable_until),
-            usable_until,
-            stand_in_until: usable_until + stored.if_error.min(settings.stale_if_error),
-        }
+    pub(super) fn is_plain(&self) -> bool {
+        self.fresh_until == self.stand_in_until
     }
 }
 
-/// What a hit reads comes first, next to the key.
-#[repr(C)]
-pub(super) struct LocalCopy<V> {
-    /// Until then, it is both fresh and trusted.
-    pub(super) surely_until: RoughDeadline,
-    /// The node's count of dead tags when this copy's were last seen alive.
-    pub(super) seen_deaths: AtomicU64,
-    pub(super) value: V,
+/// Why a node may go on believing a value.
+#[derive(Clone)]
+pub(super) enum Trust {
+    /// There is no Redis, and so no other node.
+    Alone,
+    /// Redis can confirm it by this id. That is needed only where heartbeats do not vouch for it.
+    Stored { id: u64, proof: Proof },
+    /// It could not go to Redis. It lasts for as long as heartbeats vouch for it.
+    Private,
+    /// It was loaded while Redis failed, and lasts for `local_ttl`.
+    Unchecked,
+}
+
+/// The named tags of a key.
+pub(super) type Tags = Option<Arc<[Arc<Tag>]>>;
+
+pub(super) fn are_alive(tags: &Tags) -> bool {
+    tags.as_deref().is_none_or(|tags| tags.iter().all(|tag| tag.is_alive()))
+}
+
+/// What most values in a single process do without.
+pub(super) struct Details {
+    pub(super) times: Times,
     /// Which [`Call::tagged`](super::Call::tagged) it was tagged by.
     pub(super) tagger: u32,
-    pub(super) tags: TagSet,
-    pub(super) times: Times,
-    /// Past this, Redis must confirm the copy before it is used.
-    pub(super) trusted_until: Instant,
-    /// Which entry in Redis it is a copy of, if any.
-    pub(super) id: Option<NonZeroU64>,
+    pub(super) tags: Tags,
+    pub(super) witnesses: Vec<Witness>,
+    pub(super) trust: Trust,
+    /// When it was last known to be current.
+    pub(super) checked: AtomicInstant,
     pub(super) backoff: Backoff,
 }
 
-impl<V> LocalCopy<V> {
+impl Details {
     pub(super) fn id(&self) -> Option<u64> {
-        self.id.map(NonZeroU64::get)
+        if let Trust::Stored { id, .. } = self.trust { Some(id) } else { None }
     }
 
-    /// A caller with tags cannot use a copy that lacks them, since their invalidation missed it.
-    pub(super) fn serves(&self, tagger: u32) -> bool {
-        self.has_tags_of(tagger) && self.tags.is_alive()
+    pub(super) fn witnesses_are_alive(&self) -> bool {
+        self.witnesses.iter().all(|witness| witness.tag.is_alive())
     }
 
-    #[inline(always)]
-    fn has_tags_of(&self, tagger: u32) -> bool {
-        tagger == 0 || tagger == self.tagger
-    }
-
-    /// Whether it is a hit. Most of the time, neither its tags nor the exact clock need be read.
-    #[inline(always)]
-    pub(super) fn is_fresh_for(&self, tagger: u32, node: &Node) -> bool {
-        self.has_tags_of(tagger)
-            && (self.seen_deaths.load(Relaxed) == node.tags.deaths() || self.check_tags(node))
-            && (self.surely_until.is_ahead()
-                || node.clock.now() < self.times.fresh_until.min(self.trusted_until))
-    }
-
-    #[cold]
-    fn check_tags(&self, node: &Node) -> bool {
-        let deaths = node.tags.deaths();
-        self.tags.is_alive().then(|| self.seen_deaths.store(deaths, Relaxed)).is_some()
-    }
-
-    pub(super) fn is_spent(&self, now: Instant) -> bool {
-        now >= self.times.stand_in_until || !self.tags.is_alive()
+    /// Until when it may be served without Redis, and whether it has been heard of without a gap. After
+    /// a gap it is served only if Redis cannot be asked.
+    pub(super) fn trusted_until(&self, node: &Node, local_ttl: Duration) -> (Instant, bool) {
+        let checked = self.checked.get();
+        let (heard_until, is_unbroken) = match self.trust {
+            Trust::Alone => return (Instant::NEVER, true),
+            _ => node.hearing.vouch(checked),
+        };
+        if matches!(self.trust, Trust::Unchecked) {
+            return (checked + local_ttl, is_unbroken);
+        }
+        // Up to a quarter is cut off, so that a node that is cut off does not load everything at once.
+        let cut = (local_ttl / 1024) * u32::from(local_hash(self.times.born.as_nanos()) as u8);
+        (heard_until + (local_ttl - cut), is_unbroken)
     }
 }
 
-impl<V: Clone> LocalCopy<V> {
-    pub(super) fn hit(&self, source: Source, now: Instant) -> Hit<V> {
-        Hit::new(self.value.clone(), source, self.times, now)
+/// All that is known of a value besides itself.
+#[derive(Clone)]
+pub(super) struct Basis {
+    pub(super) cache: Arc<Tag>,
+    pub(super) times: Times,
+    pub(super) details: Option<Arc<Details>>,
+}
+
+pub(super) struct LocalCopy {
+    /// Until then it is fresh, and trusted. For a copy with details, [`is_fresh`](Self::is_fresh) sets it.
+    good_until: AtomicInstant,
+    /// The node's count of dead tags when `good_until` was last found to hold.
+    seen_deaths: AtomicU32,
+    pub(super) value: Erased,
+    pub(super) details: Option<Arc<Details>>,
+    pub(super) born: Instant,
+    cache: Arc<Tag>,
+}
+
+impl LocalCopy {
+    /// The caller must check that it is not [spent](Self::is_spent) afterwards.
+    #[inline]
+    pub(super) fn new(value: Erased, Basis { cache, times, details }: Basis, node: &Node) -> Self {
+        let good_until = AtomicInstant::new(if details.is_none() {
+            times.fresh_until
+        } else {
+            Instant::LONG_AGO
+        });
+        Self {
+            good_until,
+            seen_deaths: node.tags.deaths().into(),
+            value,
+            details,
+            born: times.born,
+            cache,
+        }
+    }
+
+    #[inline]
+    pub(super) fn times(&self) -> Times {
+        match &self.details {
+            Some(details) => details.times,
+            None => Times::plain(self.born, self.good_until.get()),
+        }
+    }
+
+    pub(super) fn basis(&self) -> Basis {
+        Basis { cache: self.cache.clone(), times: self.times(), details: self.details.clone() }
+    }
+
+    /// A caller with tags cannot use a copy that lacks them, since their invalidation missed it.
+    #[inline(always)]
+    pub(super) fn has_tags_of(&self, tagger: u32) -> bool {
+        tagger == 0 || self.details.as_ref().is_some_and(|details| details.tagger == tagger)
+    }
+
+    /// Whether nothing that it depends on has been invalidated.
+    #[inline]
+    pub(super) fn is_alive(&self) -> bool {
+        self.cache.is_alive()
+            && self
+                .details
+                .as_ref()
+                .is_none_or(|details| are_alive(&details.tags) && details.witnesses_are_alive())
+    }
+
+    pub(super) fn serves(&self, tagger: u32) -> bool {
+        self.has_tags_of(tagger) && self.is_alive()
+    }
+
+    #[inline]
+    pub(super) fn is_spent(&self, now: Instant) -> bool {
+        now >= self.times().stand_in_until || !self.is_alive()
+    }
+
+    pub(super) fn trusted_until(&self, node: &Node, local_ttl: Duration) -> (Instant, bool) {
+        self.details
+            .as_ref()
+            .map_or((Instant::NEVER, true), |details| details.trusted_until(node, local_ttl))
+    }
+
+    /// The test of a hit, which reads neither the tags nor the exact clock.
+    #[inline(always)]
+    pub(super) fn is_surely_fresh(&self, node: &Node) -> bool {
+        self.seen_deaths.load(Acquire) == node.tags.deaths()
+            && self.good_until.get().is_surely_ahead()
+    }
+
+    /// The full test, which the next hits are spared if it holds.
+    #[cold]
+    pub(super) fn is_fresh(&self, node: &Node, local_ttl: Duration) -> bool {
+        let deaths = node.tags.deaths();
+        let (trusted_until, is_unbroken) = self.trusted_until(node, local_ttl);
+        let until = self.times().fresh_until.min(trusted_until);
+        let is_fresh = is_unbroken && node.clock.now() < until && self.is_alive();
+        // The tags of another backend die without this node's count going up.
+        let is_foreign = |details: &Arc<Details>| {
+            details.witnesses.iter().any(|witness| witness.tag.node != node.id)
+        };
+        if is_fresh
+            && (self.good_until.get() == until || !self.details.as_ref().is_some_and(is_foreign))
+        {
+            self.good_until.set(until);
+            self.seen_deaths.store(deaths, Release);
+        }
+        is_fresh
     }
 }
 
@@ -111,13 +207,6 @@ pub(super) struct Backoff {
 impl Backoff {
     pub(super) fn new() -> Self {
         Self { not_before: AtomicInstant::new(Instant::LONG_AGO), attempts: AtomicU8::new(0) }
-    }
-
-    pub(super) fn duplicate(&self) -> Self {
-        Self {
-            not_before: AtomicInstant::new(self.not_before.get()),
-            attempts: self.attempts.load(Relaxed).into(),
-        }
     }
 
     /// From a second up to half a minute, and short enough for several tries before expiry.
@@ -163,9 +252,8 @@ pub enum Source {
 }
 
 /// A value that the caller did not load.
-#[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Hit<V> {
+pub struct Hit<V = Erased> {
     /// The value.
     pub value: V,
     /// Where it came from.
@@ -174,8 +262,29 @@ pub struct Hit<V> {
     pub age: Duration,
     /// Whether it is past its freshness.
     pub stale: bool,
-    /// Whether it has a time of being stale but usable, in which to refresh it.
-    pub(super) refreshable: bool,
+    pub(super) basis: Basis,
+}
+
+impl Hit {
+    pub(super) fn new(value: Erased, source: Source, basis: Basis, now: Instant) -> Self {
+        let stale = source != Source::Load && now >= basis.times.fresh_until;
+        Self { value, source, age: now - basis.times.born, stale, basis }
+    }
+
+    /// The same with a clone of its value, if that is a `V`.
+    pub fn typed<V: Value>(&self) -> Option<Hit<V>> {
+        Some(self.with_value(self.value.get::<V>()?.clone()))
+    }
+
+    pub(super) fn with_value<V>(&self, value: V) -> Hit<V> {
+        Hit {
+            value,
+            source: self.source,
+            age: self.age,
+            stale: self.stale,
+            basis: self.basis.clone(),
+        }
+    }
 }
 
 impl<V> Hit<V> {
@@ -188,14 +297,13 @@ impl<V> Hit<V> {
             _ => Outcome::StaleHit,
         }
     }
+}
 
-    pub(super) fn new(value: V, source: Source, times: Times, now: Instant) -> Self {
-        Self {
-            value,
-            source,
-            age: now - times.born,
-            stale: source != Source::Load && now >= times.fresh_until,
-            refreshable: times.fresh_until < times.usable_until,
-        }
+impl<V> std::fmt::Debug for Hit<V> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Hit")
+            .field("source", &self.source)
+            .field("age", &self.age)
+            .finish_non_exhaustive()
     }
 }

@@ -1,242 +1,394 @@
-//! One node's load of one key, which its other callers wait for.
+//! Single flight: one caller on a node leads the search for a key's value, and the others wait for it.
 //!
-//! Every write to the local tier goes through the key's current flight, under the lock that an
-//! invalidation takes to void that flight. So nothing that began before an invalidation, whether a
-//! load or a slow reply from Redis, can write after it.
+//! Every write to the local tier goes through a flight, under the lock that an invalidation takes to
+//! void that flight. So nothing that began before an invalidation, whether a load or a slow reply
+//! from Redis, can write after it.
+//!
+//! A flight that nobody joins is one record in a table, and allocates nothing.
 
-use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use futures::future::BoxFuture;
+use hashbrown::HashTable;
 use tokio::sync::Notify;
 
-use super::{Call, Engine, Hit, LocalCopy, Value};
-use crate::Policy;
-use crate::clock::{AtomicInstant, Instant};
-use crate::key::{Key, Prehashed};
-use crate::node::{TagId, TagSet};
+use super::copy::{Basis, LocalCopy, Tags, are_alive};
+use super::{Call, Engine, Hit, State};
+use crate::clock::Instant;
+use crate::key::Key;
+use crate::local::{Cost, ENTRY_BYTES, LocalGuard, Table};
+use crate::node::{Tag, TagId, Target};
 use crate::observe::Count;
-use crate::redis::Address;
-use crate::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
-use crate::sync::{Mutex, MutexGuard, thread_local};
+use crate::value::Erased;
 
-const SHARDS: usize = 16;
-
-pub(super) struct Flight<V> {
-    pub(super) key: Key,
-    pub(super) tags: TagSet,
+pub(super) struct Flight {
+    key: Key,
+    address_hash: u64,
+    /// Later flights of the cache have higher ones.
+    pub(super) id: u64,
     pub(super) tagger: u32,
-    pub(super) policy: Arc<Policy<V>>,
+    pub(super) tags: Tags,
+    /// A void flight writes nothing, and takes no more waiters. Those that it has get its result.
+    is_void: bool,
     pub(super) is_refresh: bool,
-    /// When Redis last showed that nothing has invalidated it.
-    pub(super) checked: AtomicInstant,
+    /// Whether it is waiting for a reply from Redis, and not for a load.
+    pub(super) is_asking: bool,
+    leaders: u32,
+    /// How many of the key's loads have failed in a row, those before this flight included.
+    pub(super) failure_streak: u32,
+    pub(super) began: Instant,
     /// When its latest load began, or the flight itself if none has.
-    pub(super) last_load: AtomicInstant,
-    pub(super) address: OnceLock<Arc<Address>>,
-    /// Whether it has found no value, and so waits for a load or runs one.
-    pub(super) missed: AtomicBool,
-    /// Whether its load has failed. It lasts until Redis has the lease back.
-    pub(super) failed: AtomicBool,
-    /// How many loads it has seen fail, its own or other nodes'.
-    pub(super) failures: AtomicUsize,
-    leaders: AtomicUsize,
-    /// The thread that is running its loader at this moment, or zero.
-    running_on: AtomicUsize,
-    outcome: OnceLock<Landing<V>>,
-    landed: Notify,
+    pub(super) last_load: Instant,
+    /// The load that it is a part of: its own id, or that of the first flight of a batch.
+    pub(super) load: u64,
+    pub(super) waiters: Option<Arc<Waiters>>,
 }
 
-#[derive(Clone)]
-pub(super) enum Landing<V> {
-    Value(Hit<V>),
-    Declined,
-    Failed,
-    Abandoned,
-}
-
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
-}
-
-impl<V: Value> Flight<V> {
-    pub(super) async fn outcome(&self) -> Landing<V> {
-        loop {
-            let landed = self.landed.notified();
-            if let Some(outcome) = self.outcome.get() {
-                return outcome.clone();
-            }
-            landed.await;
-        }
-    }
-
-    pub(super) fn set_running(&self, running: bool) {
-        self.running_on.store(if running { this_thread() } else { 0 }, Relaxed);
-    }
-
-    /// Whether the caller is this flight's own loader, which would be waiting for itself.
-    pub(super) fn is_reentered(&self) -> bool {
-        self.running_on.load(Relaxed) == this_thread()
-    }
-
-    /// When it counts as hung.
-    pub(super) fn overdue_at(&self) -> Instant {
-        self.last_load.get() + self.policy.settings().max_load
-    }
-
-    /// Of all the callers who have waited too long, lets one start another load.
-    pub(super) fn claim_extra_load(&self, now: Instant) -> bool {
-        self.last_load.claim(now - self.policy.settings().wait, now)
+impl Flight {
+    pub(super) fn is_void(&self) -> bool {
+        self.is_void || !are_alive(&self.tags)
     }
 }
 
-type Shard<V> = HashMap<Key, Arc<Flight<V>>, Prehashed>;
-
-pub(super) struct Flights<V>([Mutex<Shard<V>>; SHARDS]);
-
-impl<V> Flights<V> {
-    pub(super) fn new() -> Self {
-        Self(std::array::from_fn(|_| Mutex::default()))
-    }
-
-    fn shard(&self, key: &Key) -> MutexGuard<'_, Shard<V>> {
-        // The map itself uses the top and the bottom of the hash.
-        self.0[(key.hash() >> 32) as usize % SHARDS].lock()
-    }
-
-    /// The flight's shard, if the flight is still its key's current one.
-    fn current(&self, flight: &Arc<Flight<V>>) -> Option<MutexGuard<'_, Shard<V>>> {
-        let shard = self.shard(&flight.key);
-        shard.get(&flight.key).is_some_and(|current| Arc::ptr_eq(current, flight)).then_some(shard)
-    }
-
-    pub(super) fn is_current(&self, flight: &Arc<Flight<V>>) -> bool {
-        self.current(flight).is_some()
-    }
-
-    pub(super) fn contains(&self, key: &Key) -> bool {
-        self.shard(key).get(key).is_some_and(|flight| flight.tags.is_alive())
-    }
-
-    /// Lets nobody else join the flight, and takes away its right to write.
-    pub(super) fn retire(&self, flight: &Arc<Flight<V>>) {
-        if let Some(mut shard) = self.current(flight) {
-            shard.remove(&flight.key);
-        }
-    }
+/// Where the callers who wait for a flight meet.
+pub(super) struct Waiters {
+    pub(super) first_began: Instant,
+    pub(super) outcome: OnceLock<Outcome>,
+    pub(super) changed: Notify,
+    pub(super) room: parking_lot::Mutex<Room>,
 }
 
-pub(super) enum Seat<V: Value> {
-    Lead(Lead<V>),
-    Join(Arc<Flight<V>>),
+#[derive(Default)]
+pub(super) struct Room {
+    pub(super) present: usize,
+    /// The rest of a load whose caller has gone. One of the waiters takes it on.
+    pub(super) orphan: Option<BoxFuture<'static, ()>>,
 }
 
-impl<V: Value> Engine<V> {
-    /// Joins the key's flight, or starts one if there is none that a new caller may rely on.
-    pub(super) fn board(self: &Arc<Self>, key: &Key, call: &Call, is_refresh: bool) -> Seat<V> {
-        let now = self.clock.now();
-        let mut shard = self.flights.shard(key);
-        if let Some(flight) = shard.get(key)
-            && flight.tags.is_alive()
-            && (call.tagger == 0 || call.tagger == flight.tagger)
-            && now < flight.overdue_at()
-            && now + flight.policy.settings().token_age()
-                < self.trusted_until(flight, flight.checked.get())
-        {
-            return Seat::Join(flight.clone());
-        }
-        let flight = self.new_flight(key, call, is_refresh);
-        shard.insert(key.clone(), flight.clone());
-        Seat::Lead(Lead::new(self, flight))
-    }
-
-    /// Starts a flight in place of whatever the node has for the key.
-    pub(super) fn commandeer(self: &Arc<Self>, key: &Key, call: &Call) -> Lead<V> {
-        let flight = self.new_flight(key, call, false);
-        let mut shard = self.flights.shard(key);
-        shard.insert(key.clone(), flight.clone());
-        self.copies.remove(key);
-        Lead::new(self, flight)
-    }
-
-    /// A flight that is not the key's current one can read, and never write.
-    pub(super) fn new_flight(&self, key: &Key, call: &Call, is_refresh: bool) -> Arc<Flight<V>> {
-        let (tags, now) = (&self.hub.node.tags, self.clock.now());
-        if call.tagger != 0 && !self.tagged.load(Relaxed) {
-            self.tagged.store(true, Relaxed);
-        }
-        let named = call.tags.iter().map(|tag| tags.get(&TagId::Named(tag.clone()))).collect();
-        Arc::new(Flight {
-            key: key.clone(),
-            // The tag comes before the policy, so a flight with an outdated policy is void.
-            tags: TagSet { cache: self.tag.get(tags), named },
-            policy: self.policy.load_full(),
-            tagger: call.tagger,
-            is_refresh,
-            checked: AtomicInstant::new(now),
-            last_load: AtomicInstant::new(now),
-            address: OnceLock::new(),
-            missed: is_refresh.into(),
-            failed: false.into(),
-            failures: AtomicUsize::new(0),
-            leaders: AtomicUsize::new(0),
-            running_on: AtomicUsize::new(0),
+impl Waiters {
+    pub(super) fn new(first_began: Instant) -> Arc<Self> {
+        Arc::new(Self {
+            first_began,
             outcome: OnceLock::new(),
-            landed: Notify::new(),
+            changed: Notify::new(),
+            room: Default::default(),
         })
     }
 
-    /// Voids the key's flight and drops its copy, as one step.
-    pub(super) fn void(&self, key: &Key) {
-        let mut shard = self.flights.shard(key);
-        shard.remove(key);
-        self.copies.remove(key);
+    pub(super) fn tell(&self, outcome: Outcome) {
+        let _ = self.outcome.set(outcome);
+        self.changed.notify_waiters();
     }
 
-    /// Replaces or removes the key's copy, unless the flight is void.
-    pub(super) fn keep(&self, flight: &Arc<Flight<V>>, copy: Option<LocalCopy<V>>) {
-        let weight = copy.as_ref().map_or(0, |copy| flight.policy.weight(&copy.value));
-        let now = self.clock.now();
-        let Some(_shard) = self.flights.current(flight) else { return };
-        match copy.filter(|copy| !copy.is_spent(now)) {
-            Some(copy) => {
-                let evicted =
-                    self.copies.insert(&flight.key, copy, weight, |other| other.is_spent(now));
-                self.stats.add(Count::Eviction, evicted);
-            }
-            None => self.copies.remove(&flight.key),
+    /// Leaves a load to those who wait for it, or drops it if there are none.
+    pub(super) fn bequeath(&self, load: BoxFuture<'static, ()>) {
+        let mut room = self.room.lock();
+        if room.present > 0 && self.outcome.get().is_none() {
+            room.orphan = Some(load);
+            drop(room);
+            self.changed.notify_waiters();
+        } else {
+            drop(room);
         }
     }
+}
+
+/// How a flight ended.
+pub(super) enum Outcome {
+    Value(Hit),
+    Declined,
+    /// With the flight's `failure_streak`.
+    Failed(u32),
+    Abandoned,
+}
+
+/// By the hash of their keys' addresses, which is what an invalidation knows.
+#[derive(Default)]
+pub(super) struct Flights {
+    table: HashTable<Flight>,
+    pub(super) next_id: u64,
+}
+
+impl Flights {
+    /// The key's flight that has not been voided.
+    #[inline]
+    pub(super) fn current(&mut self, key: &Key) -> Option<&mut Flight> {
+        if self.table.is_empty() {
+            return None;
+        }
+        self.table.find_mut(key.address_hash(), |flight| !flight.is_void && flight.key == *key)
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, flight: &FlightRef) -> Option<&mut Flight> {
+        self.table.find_mut(flight.key.address_hash(), |other| other.id == flight.id)
+    }
+
+    pub(super) fn is_current(&mut self, flight: &FlightRef) -> bool {
+        self.get(flight).is_some_and(|flight| !flight.is_void())
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, flight: &FlightRef) -> Option<Flight> {
+        Some(
+            self.table
+                .find_entry(flight.key.address_hash(), |other| other.id == flight.id)
+                .ok()?
+                .remove()
+                .0,
+        )
+    }
+
+    pub(super) fn void_at(&mut self, address: &Key) {
+        for flight in self.table.iter_hash_mut(address.hash) {
+            flight.is_void |= flight.key.address_words() == address.address_words();
+        }
+    }
+
+    pub(super) fn void_all(&mut self) {
+        self.table.iter_mut().for_each(|flight| flight.is_void = true);
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.table.shrink_to(2 * self.table.len(), |flight| flight.address_hash);
+    }
+}
+
+/// Names a flight, and has what a value that it finds depends on.
+#[derive(Clone)]
+pub(super) struct FlightRef {
+    pub(super) key: Key,
+    pub(super) id: u64,
+    pub(super) tagger: u32,
+    pub(super) cache: Arc<Tag>,
+    pub(super) tags: Tags,
+}
+
+impl FlightRef {
+    pub(super) fn named_tags(&self) -> &[Arc<Tag>] {
+        self.tags.as_deref().unwrap_or_default()
+    }
+
+    /// Everything whose invalidation ends the key's entry.
+    pub(super) fn targets(&self, cache: &Arc<str>) -> impl Iterator<Item = Target> {
+        let tags = self.named_tags().iter().chain([&self.cache]).map(|tag| tag.target.clone());
+        let entry = std::iter::once_with(|| Target::Entry(cache.clone(), self.key.address()));
+        tags.chain(entry).chain([Target::Tag(TagId::All)])
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn named_tags(&self, call: &Call) -> Tags {
+        if call.tagger != 0 && !self.has_tags.load(Relaxed) {
+            self.has_tags.store(true, Relaxed);
+        }
+        let get = |tag: &Key| self.node.tags.get(&Target::Tag(TagId::Named(tag.clone())));
+        (!call.tags.is_empty()).then(|| call.tags.iter().map(get).collect())
+    }
+
+    #[inline]
+    pub(super) fn cache_tag(&self, state: &mut State) -> Arc<Tag> {
+        if !state.tag.is_alive() {
+            state.tag = self.node.tags.get(&state.tag.target);
+        }
+        state.tag.clone()
+    }
+
+    /// Starts a flight, and voids any other that the key has.
+    #[inline]
+    pub(super) fn start_flight(
+        self: &Arc<Self>,
+        state: &mut State,
+        key: &Key,
+        call: &Call,
+        start: Start,
+    ) -> Lead {
+        if let Some(earlier) = state.flights.current(key) {
+            earlier.is_void = true;
+        }
+        let (id, tags, address_hash) =
+            (state.flights.next_id, self.named_tags(call), key.address_hash());
+        state.flights.next_id += 1;
+        let flight = Flight {
+            key: key.clone(),
+            address_hash,
+            id,
+            tagger: call.tagger,
+            tags: tags.clone(),
+            is_void: false,
+            is_refresh: start.is_refresh,
+            is_asking: self.hub.remote.is_some(),
+            leaders: 1,
+            failure_streak: start.failure_streak,
+            began: start.now,
+            last_load: start.now,
+            load: id,
+            waiters: None,
+        };
+        state.flights.table.insert_unique(address_hash, flight, |flight| flight.address_hash);
+        let flight = FlightRef {
+            key: key.clone(),
+            id,
+            tagger: call.tagger,
+            cache: self.cache_tag(state),
+            tags,
+        };
+        Lead {
+            engine: self.clone(),
+            flight,
+            is_refresh: start.is_refresh,
+            on_drop: Some(Exit::Abandoned),
+        }
+    }
+
+    /// What a value counts as in the local tier. It runs the user's weigher, so no lock may be held.
+    #[inline]
+    pub(super) fn cost(&self, key: &Key, value: &Erased, basis: &Basis) -> Cost {
+        let weighed = self.rules.weigh(value.as_any());
+        let size = weighed.unwrap_or_else(|| self.functions.measure(value.as_any()));
+        let tags =
+            |details: &super::copy::Details| details.tags.as_ref().map_or(0, |tags| tags.len());
+        // A named tag is often the entry's alone, and a witness's tag is shared.
+        let details = basis
+            .details
+            .as_ref()
+            .map_or(0, |details| 200 + 256 * tags(details) + 64 * details.witnesses.len());
+        let bytes = size.saturating_add(ENTRY_BYTES + size_of_val(key.words.as_slice()) + details);
+        let narrow = |n: usize| u32::try_from(n).unwrap_or(u32::MAX);
+        Cost { weight: weighed.map_or(1, |weight| narrow(weight.max(1))), bytes: narrow(bytes) }
+    }
+
+    /// Puts a copy into the local tier. The caller has checked that its flight is not void, and
+    /// calls [`after_keeping`](Self::after_keeping) once it has let go of the lock.
+    #[inline]
+    pub(super) fn keep(
+        &self,
+        state: &mut State,
+        (key, copy, cost): (&Key, LocalCopy, Cost),
+        now: Instant,
+        guard: &LocalGuard<'_>,
+    ) {
+        if copy.is_spent(now) || u64::from(cost.bytes) > self.hub.budget.max() {
+            self.table.remove(&mut state.order, key, guard);
+        } else {
+            state.sweep_at = state.sweep_at.min(copy.times().stand_in_until);
+            let evicted = self.table.insert(
+                &mut state.order,
+                (key, copy, cost),
+                |other| other.is_spent(now),
+                guard,
+            );
+            self.stats.add(Count::Eviction, evicted);
+        }
+        Table::<LocalCopy>::report(&mut state.order, &self.hub.budget);
+    }
+
+    #[inline]
+    pub(super) fn after_keeping(&self) {
+        self.hub.budget.enforce();
+        self.hub.keep_house();
+    }
+
+    pub(super) fn drop_copy(&self, state: &mut State, key: &Key, guard: &LocalGuard<'_>) {
+        self.table.remove(&mut state.order, key, guard);
+        Table::<LocalCopy>::report(&mut state.order, &self.hub.budget);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Start {
+    pub(super) now: Instant,
+    pub(super) is_refresh: bool,
+    pub(super) failure_streak: u32,
+}
+
+/// What the waiters hear when the last leader is dropped.
+#[derive(Clone, Copy)]
+pub(super) enum Exit {
+    Abandoned,
+    Failed,
 }
 
 /// The duty to end a flight. Dropping the last one, as a cancellation or a panic does, sends the
 /// waiters round again.
-pub(super) struct Lead<V: Value> {
-    pub(super) engine: Arc<Engine<V>>,
-    pub(super) flight: Arc<Flight<V>>,
-    /// What the waiters hear if no other leader remains.
-    pub(super) on_drop: Landing<V>,
+pub(super) struct Lead {
+    pub(super) engine: Arc<Engine>,
+    pub(super) flight: FlightRef,
+    pub(super) is_refresh: bool,
+    /// `None` once the flight has ended.
+    pub(super) on_drop: Option<Exit>,
 }
 
-impl<V: Value> Lead<V> {
-    pub(super) fn new(engine: &Arc<Engine<V>>, flight: Arc<Flight<V>>) -> Self {
-        flight.leaders.fetch_add(1, Relaxed);
-        Self { engine: engine.clone(), flight, on_drop: Landing::Abandoned }
+impl Lead {
+    /// Becomes one more leader of a flight.
+    pub(super) fn beside(engine: &Arc<Engine>, record: &mut Flight, flight: FlightRef) -> Self {
+        record.leaders += 1;
+        Self {
+            engine: engine.clone(),
+            flight,
+            is_refresh: record.is_refresh,
+            on_drop: Some(Exit::Abandoned),
+        }
     }
 
-    /// Ends the flight. The outcome is made only if someone waits for it.
-    pub(super) fn land(&self, outcome: impl FnOnce() -> Landing<V>) {
-        self.engine.flights.retire(&self.flight);
-        if Arc::strong_count(&self.flight) > 1 && self.flight.outcome.set(outcome()).is_ok() {
-            self.flight.landed.notify_waiters();
+    /// Ends the flight. `write` runs first unless it is void, and the outcome is made only if
+    /// someone waits for it.
+    pub(super) fn end(
+        &mut self,
+        write: impl FnOnce(&mut State, &LocalGuard<'_>),
+        outcome: impl FnOnce() -> Outcome,
+    ) {
+        self.on_drop = None;
+        let guard = self.engine.table.guard();
+        let mut state = self.engine.state.lock();
+        let Some(flight) = state.flights.remove(&self.flight) else { return };
+        if !flight.is_void() {
+            write(&mut state, &guard);
+        }
+        drop(state);
+        if let Some(waiters) = flight.waiters {
+            // If a value's `Clone` panics, the waiters are still told something.
+            let fallback = Abandon(&waiters);
+            fallback.0.tell(outcome());
         }
     }
 }
 
-impl<V: Value> Drop for Lead<V> {
+struct Abandon<'a>(&'a Waiters);
+
+impl Drop for Abandon<'_> {
     fn drop(&mut self) {
-        if self.flight.leaders.fetch_sub(1, AcqRel) == 1 && self.flight.outcome.get().is_none() {
-            let outcome = std::mem::replace(&mut self.on_drop, Landing::Abandoned);
-            self.land(|| outcome);
+        if self.0.outcome.get().is_none() {
+            self.0.tell(Outcome::Abandoned);
+        }
+    }
+}
+
+impl Drop for Lead {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(ending) = self.on_drop {
+            self.give_up(ending);
+        }
+    }
+}
+
+impl Lead {
+    fn give_up(&self, ending: Exit) {
+        let mut state = self.engine.state.lock();
+        let Some(flight) = state.flights.get(&self.flight) else { return };
+        flight.leaders -= 1;
+        if flight.leaders == 0
+            && let Some(Flight { waiters: Some(waiters), failure_streak, .. }) =
+                state.flights.remove(&self.flight)
+        {
+            drop(state);
+            waiters.tell(match ending {
+                Exit::Abandoned => Outcome::Abandoned,
+                Exit::Failed => Outcome::Failed(failure_streak),
+            });
         }
     }
 }

@@ -1,114 +1,101 @@
 //! What the cache knows of one key, for a person who is debugging it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use super::copy::Times;
-use super::{Call, Engine, Value};
-use crate::Error;
+use super::flight::FlightRef;
+use super::marks::Mark;
+use super::{Call, Engine};
 use crate::key::Key;
-use crate::node::{Tag, TagId};
-use crate::redis::{History, Query, Status, Take};
+use crate::node::{TagId, Target, Witness};
+use crate::{Error, Inspection, Loader, Tier};
 
-/// The state of one key. It never holds the value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Inspection {
-    /// The nearest tier that has a usable value.
-    pub tier: Option<Tier>,
-    /// The time since that value's load ended.
-    pub age: Option<Duration>,
-    /// How much longer it is fresh.
-    pub fresh_for: Option<Duration>,
-    /// How much longer it is usable, which differs from `fresh_for` only under `refresh`.
-    pub ttl: Option<Duration>,
-    /// Who is loading the key.
-    pub loading: Option<Loader>,
-    /// Whether this node sends the key's calls straight to the origin, after a declined result.
-    pub passing: bool,
-    /// Whether the entry in Redis may have been invalidated by a tag. Only the admin router, which
-    /// does not know a key's tags, can be in doubt.
-    pub unverified: bool,
-}
-
-/// Where a value is kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Tier {
-    /// In this process.
-    Local,
-    /// In Redis.
-    Shared,
-}
-
-/// Who is loading a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Loader {
-    /// A caller on this node.
-    ThisNode,
-    /// A caller on another node, which holds the lease.
-    AnotherNode,
-}
-
-impl<V: Value> Engine<V> {
+impl Engine {
     /// Looks at the call's key in both tiers, without loading it or counting a read.
     pub async fn inspect(&self, call: Call) -> Result<Inspection, Error> {
-        self.look(call, true).await
+        self.describe_key(call, true).await
     }
 
-    /// For an operator, who knows the key alone. A local copy knows its tags.
-    pub(super) async fn inspect_untyped(&self, key: Key) -> Result<Inspection, Error> {
-        let named =
-            |tag: &Arc<Tag>| if let TagId::Named(key) = &tag.id { Some(key.clone()) } else { None };
-        let tags =
-            self.copies.peek(&key, |copy| Some(copy.tags.named.iter().filter_map(named).collect()));
-        let knows_tags = tags.is_some() || !self.tagged.load(Relaxed);
-        self.look(Call { tags: tags.unwrap_or_default(), ..Call::of(Ok(key)) }, knows_tags).await
-    }
-
-    async fn look(&self, call: Call, knows_tags: bool) -> Result<Inspection, Error> {
-        let key = &call.key.clone()?;
-        let now = self.clock.now();
-        let mut found = self.copies.peek(key, |copy| {
-            (copy.serves(call.tagger) && now < copy.trusted_until)
-                .then_some((Tier::Local, copy.times))
-        });
-        let mut loading = self.flights.contains(key).then_some(Loader::ThisNode);
-
-        let flight = self.new_flight(key, &call, false);
-        if let Some(remote) = self.remote_for(&flight).filter(|_| self.codec.is_some()) {
-            let address = self.address(remote, &flight);
-            let query = Query {
-                stamp: Some(self.stamp(remote, &flight, true).await?).filter(|_| knows_tags),
-                stamp_is_new: true,
-                only_fresh: true,
-                // No entry is acceptable, so the reply also says whether the lease is taken.
-                max_age: Duration::ZERO,
-                take: Take::Nothing,
-                have: None,
-                wants_value: false,
-                history: &mut History::default(),
-            };
-            let reply = remote.read(address, query).await?;
-            found = found.or(reply
-                .entry
-                .flatten()
-                .map(|stored| (Tier::Shared, Times::of(&stored, flight.policy.settings()))));
-            if matches!(reply.status, Status::Busy { .. }) && !remote.holds_lease(address) {
-                loading = Some(Loader::AnotherNode);
+    /// For an operator, who knows the key's address alone. A local copy knows its identity and its tags.
+    pub(super) async fn inspect_address(&self, address: Key) -> Result<Inspection, Error> {
+        let (call, knows_tags) = {
+            let guard = self.table.guard();
+            let key = self
+                .table
+                .keys_at(&self.state.lock().order, &address, &guard)
+                .pop()
+                .unwrap_or(address);
+            let copy = self.table.peek(&key, &guard);
+            let mut call = Call::of(Ok(key));
+            for tag in
+                copy.and_then(|copy| copy.details.as_ref()?.tags.as_deref()).unwrap_or_default()
+            {
+                if let Target::Tag(TagId::Named(name)) = &tag.target {
+                    call.tags.push(name.clone());
+                }
             }
+            (call, copy.is_some() || !self.has_tags.load(Relaxed))
+        };
+        self.describe_key(call, knows_tags).await
+    }
+
+    async fn describe_key(&self, call: Call, knows_tags: bool) -> Result<Inspection, Error> {
+        let (key, now) = (call.key.clone()?, self.node.clock.now());
+        let (flight, local, is_loading, passing) = {
+            let guard = self.table.guard();
+            let is_trusted = |copy: &&super::LocalCopy| {
+                let (until, is_unbroken) =
+                    copy.trusted_until(&self.node, self.settings().local_ttl);
+                copy.serves(call.tagger) && is_unbroken && now < until
+            };
+            let local = self.table.peek(&key, &guard).filter(is_trusted).map(|copy| {
+                (
+                    Tier::Local,
+                    copy.times(),
+                    copy.details.as_ref().map_or(Vec::new(), |details| details.witnesses.clone()),
+                )
+            });
+            let (tags, mut state) = (self.named_tags(&call), self.state.lock());
+            let is_loading = state.flights.current(&key).is_some_and(|flight| !flight.is_void());
+            let passing = state.marks.get(&key, now) == Some(Mark::Declined);
+            // No flight has this id, so nothing can be written through it.
+            (
+                FlightRef {
+                    key,
+                    id: u64::MAX,
+                    tagger: call.tagger,
+                    cache: self.cache_tag(&mut state),
+                    tags,
+                },
+                local,
+                is_loading,
+                passing,
+            )
+        };
+        let sighting = self.sight(&flight, knows_tags).await?;
+        let found =
+            local.or(sighting.entry.map(|(times, witnesses)| (Tier::Shared, times, witnesses)));
+        let mut inspection = Inspection { passing, ..Inspection::default() };
+        inspection.loading = match (sighting.is_loading_elsewhere, is_loading) {
+            (true, _) => Some(Loader::AnotherNode),
+            (false, true) => Some(Loader::ThisNode),
+            (false, false) => None,
+        };
+        if let Some((tier, times, mut witnesses)) =
+            found.filter(|(_, times, _)| now < times.usable_until)
+        {
+            witnesses.extend(flight.named_tags().iter().map(Witness::of_tag));
+            let depends_on: std::collections::BTreeSet<_> =
+                witnesses.iter().filter_map(Witness::describe).collect();
+            inspection = Inspection {
+                tier: Some(tier),
+                age: Some(now - times.born),
+                fresh_for: Some(times.fresh_until - now),
+                ttl: Some(times.usable_until - now),
+                unverified: !knows_tags,
+                depends_on: depends_on.into_iter().collect(),
+                ..inspection
+            };
         }
-        let found = found.filter(|(_, times)| now < times.usable_until);
-        Ok(Inspection {
-            tier: found.map(|(tier, _)| tier),
-            age: found.map(|(_, times)| now - times.born),
-            fresh_for: found.map(|(_, times)| times.fresh_until - now),
-            ttl: found.map(|(_, times)| times.usable_until - now),
-            loading,
-            passing: self.is_marked(key),
-            unverified: !knows_tags && found.is_some(),
-        })
+        Ok(inspection)
     }
 }

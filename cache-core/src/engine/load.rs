@@ -1,180 +1,136 @@
-//! A load that others wait for: its lease while it runs, and its result when it ends.
+//! A load that others may be waiting for, and the ways in which it ends without a value to keep.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::consult::Grant;
-use super::copy::Times;
-use super::flight::{Landing, Lead};
-use super::{Engine, Hit, Source, Value};
+use super::flight::{Exit, Lead, Outcome};
+use super::marks::Mark;
+use super::shared::{Ending, Grant};
+use super::{Hit, Kept, Soon};
 use crate::clock::Instant;
 use crate::observe::Count;
-use crate::policy::Lifetime;
-use crate::redis::Ending;
-use crate::{Error, Policy};
 
-pub(super) struct Load<V: Value> {
-    // The lease is dropped first, so that a waiter who takes over finds it free sooner.
-    pub(super) grant: Grant,
-    pub(super) lead: Lead<V>,
+pub(super) struct Load {
+    /// Missing without Redis, and while it fails. The lease is dropped before the flight, so that a
+    /// waiter who takes over finds it free sooner.
+    pub(super) grant: Option<Box<Grant>>,
+    pub(super) lead: Lead,
     /// When the call began, and when its load did.
     pub(super) began: Instant,
     pub(super) started: Instant,
-    /// It began within `hold_off` of an invalidation.
-    pub(super) held_off: bool,
+    /// The node's count of invalidated tags when the load began.
+    pub(super) invalidations: u64,
 }
 
-impl<V: Value> Load<V> {
-    /// Renews the lease until `max_load`, and then looks for a stand-in.
-    pub(super) async fn outlast(&self) -> Option<Hit<V>> {
-        let Lead { engine, flight, .. } = &self.lead;
-        let settings = flight.policy.settings();
-        let end = self.started + settings.max_load;
-        // New callers join a flight only within `local_ttl` of its last check.
-        let period =
-            (settings.lease / 3).min((settings.local_ttl / 2).max(Duration::from_millis(50)));
-        while let Some(stamp) = self.grant.stamp
-            && engine.clock.now() + period < end
-        {
-            tokio::time::sleep(period).await;
-            let Some(remote) = engine.remote_for(flight) else { continue };
-            let sent = engine.clock.now();
-            let held = match &self.grant.lease {
-                Some(lease) => lease.renew().await,
-                None => Ok(true),
-            };
-            match (held, engine.stamp(remote, flight, false).await) {
-                (Ok(true), Ok(current)) if current.sum == stamp.sum => {
-                    flight.checked.advance(current.checked.min(sent))
-                }
-                (Ok(_), Ok(_)) => {
-                    engine.flights.retire(flight);
-                    break;
-                }
-                (Err(error), _) | (_, Err(error)) => engine.note_redis_error(&error),
-            }
-        }
-        engine.clock.sleep_until(end).await;
-        engine.stand_in(flight, self.began).inspect(|_| engine.stats.bump(Count::StandIn))
+impl Load {
+    #[inline]
+    pub(super) fn new(
+        lead: Lead,
+        grant: Option<Box<Grant>>,
+        began: Instant,
+        started: Instant,
+    ) -> Self {
+        Self { invalidations: lead.engine.node.invalidations(), grant, lead, began, started }
     }
 
-    /// Keeps the value where it may, and gives it to those who wait.
-    pub(super) async fn store(
-        mut self: Box<Self>,
-        value: &V,
-        life: Lifetime,
-    ) -> Result<bool, Error> {
-        let Lead { engine, flight, .. } = &self.lead;
-        let (bytes, twin) = match engine.pack(value, self.grant.lease.is_some()) {
-            Ok(packed) => packed,
-            Err(error) => {
-                engine.note_unencodable(&error);
-                self.decline().await;
-                return Err(error);
-            }
+    pub(super) fn stand_in(&self) -> Option<Hit> {
+        self.lead.engine.stand_in(&self.lead.flight, self.lead.is_refresh, self.began)
+    }
+
+    /// How much longer it may run before an expired value stands in for it, if one could.
+    pub(super) fn time_left(&self) -> Option<Duration> {
+        let (engine, settings) = (&self.lead.engine, self.lead.engine.settings());
+        (self.lead.is_refresh || !settings.stale_if_error.is_zero())
+            .then(|| (self.started + settings.max_load) - engine.node.clock.now())
+    }
+
+    #[inline]
+    pub(super) fn trace(&self, result: &'static str, kept: &Kept) {
+        let cause = if let Kept::NotAfterReading(cache) = kept { Some(&**cache) } else { None };
+        tracing::debug!(target: "cache_core", cache = &*self.lead.engine.name, result, cause, "a load ended");
+    }
+
+    /// The result may not be kept or shared, and takes the place of the entry before it.
+    pub(super) fn decline(mut self, kept: Kept) -> Soon<Kept> {
+        self.trace("declined", &kept);
+        let (engine, key, mut replaces) =
+            (self.lead.engine.clone(), self.lead.flight.key.clone(), false);
+        let is_lock = engine.settings().is_lock();
+        self.lead.end(
+            |state, guard| {
+                replaces = engine.table.peek(&key, guard).is_some();
+                engine.drop_copy(state, &key, guard);
+                if !is_lock {
+                    state.marks.set(&key, Mark::Declined, engine.node.clock.now());
+                }
+            },
+            || Outcome::Declined,
+        );
+        engine.hub.keep_house();
+        let Some(mut lease) = self.grant.and_then(|grant| grant.lease) else {
+            return Soon::ready(kept);
         };
-        let value = twin.as_ref().unwrap_or(value);
-        let now = engine.clock.now();
-        let checked = self.started.max(flight.checked.get());
-        let (accepted, id) = match self.grant.lease.take() {
-            Some(lease) => {
-                let id = lease.id();
-                match lease.fill(bytes, (!self.held_off).then_some(life)).await {
-                    Ok(accepted) => (accepted, Some(id)),
-                    Err(error) => {
-                        engine.note_redis_error(&error);
-                        (true, None)
-                    }
-                }
-            }
-            None => (true, self.grant.stamp.map(|stamp| stamp.sum)),
-        };
-        let (kept, times) = (accepted && !self.held_off, Times::starting(now, life));
-        match (accepted, kept) {
-            (_, true) => self.note("kept"),
-            (true, _) => self.note("held_off"),
-            _ => self.note("lease_lost"),
+        lease.end_on_drop(Ending::Declined);
+        if !(replaces || is_lock) {
+            return Soon::ready(kept);
         }
-        if kept {
-            engine.keep(flight, Some(engine.new_copy(flight, value.clone(), times, id, checked)));
-        }
-        self.lead.land(|| Landing::Value(Hit::new(value.clone(), Source::Load, times, now)));
-        Ok(kept)
+        // With an older entry, the call must not return while other nodes can still read that.
+        Soon::later(async move {
+            lease.end(Ending::Declined).await;
+            kept
+        })
     }
 
-    fn note(&self, result: &'static str) {
-        tracing::debug!(target: "cache_core", cache = &*self.lead.engine.name, result, "a load ended");
+    /// The result is the caller's alone, and says nothing about the key.
+    pub(super) fn withhold(mut self) {
+        self.trace("withheld", &Kept::No);
+        self.grant = None;
+        self.lead.end(|_, _| {}, || Outcome::Declined);
     }
 
-    pub(super) async fn decline(mut self: Box<Self>) {
-        self.note("declined");
-        let Lead { engine, flight, .. } = &self.lead;
-        let replaces = engine.copies.peek(&flight.key, |_| Some(())).is_some();
-        engine.copies.remove(&flight.key);
-        engine.mark(&flight.key);
-        self.lead.land(|| Landing::Declined);
-        if let Some(mut lease) = self.grant.lease.take() {
-            lease.end_on_drop(Ending::Declined);
-            // With an older entry, the call must not return while other nodes can still read that.
-            if replaces || flight.policy.settings().is_lock() {
-                lease.end(Ending::Declined).await;
-            }
-        }
-    }
-
-    pub(super) fn fail(mut self: Box<Self>) -> Option<Hit<V>> {
-        self.lead.on_drop = Landing::Failed;
-        let Lead { engine, flight, .. } = &self.lead;
-        flight.failed.store(true, Relaxed);
-        flight.failures.fetch_add(1, Relaxed);
+    /// Gives a value to return in place of the error. If none `may_stand_in`, the error says that
+    /// the old value is wrong, and that is removed.
+    pub(super) fn fail(mut self, may_stand_in: bool) -> Option<Hit> {
+        let (engine, flight) = (self.lead.engine.clone(), &self.lead.flight);
+        let (guard, now) = (engine.table.guard(), engine.node.clock.now());
         engine.stats.bump(Count::LoadError);
-        if flight.is_refresh {
+        let mut state = engine.state.lock();
+        if let Some(record) = state.flights.get(flight) {
+            // Those who come from now on wait only until Redis has the lease back.
+            (record.failure_streak, record.is_asking) = (record.failure_streak + 1, true);
+            let streak = record.failure_streak;
+            if !record.is_void() {
+                state.marks.set(&flight.key, Mark::Failed(streak), now);
+                if !may_stand_in {
+                    engine.drop_copy(&mut state, &flight.key, &guard);
+                }
+            }
+        }
+        drop(state);
+        if self.lead.is_refresh && may_stand_in {
             tracing::warn!(
                 cache = &*engine.name,
                 "a refresh failed; the old value serves until it expires"
             );
-            let now = engine.clock.now();
-            engine.copies.peek(&flight.key, |copy| {
-                copy.backoff.failed(copy.times, now);
-                Some(())
-            });
+            if let Some(details) =
+                engine.table.peek(&flight.key, &guard).and_then(|copy| copy.details.as_ref())
+            {
+                details.backoff.failed(details.times, now);
+            }
         }
-        let stand_in = engine.stand_in(flight, self.began);
-        self.note(if stand_in.is_some() { "failed_and_stale_served" } else { "failed" });
-        engine.stats.add(Count::StandIn, (stand_in.is_some() && !flight.is_refresh).into());
-        if let Some((lease, remote)) = self.grant.lease.take().zip(engine.hub.remote.clone()) {
+        let stand_in = if may_stand_in { self.stand_in() } else { None };
+        self.trace(
+            if stand_in.is_some() { "failed_and_stale_served" } else { "failed" },
+            &Kept::No,
+        );
+        engine.stats.add(Count::StandIn, (stand_in.is_some() && !self.lead.is_refresh).into());
+        self.lead.on_drop = Some(Exit::Failed);
+        if let Some(lease) = self.grant.take().and_then(|grant| grant.lease) {
             // The flight ends after the lease, or the waiter who retries would find that taken.
-            remote.spawn(async move {
-                lease.end(Ending::Failed).await;
+            engine.spawn_errand(async move {
+                lease.end(if may_stand_in { Ending::Failed } else { Ending::Declined }).await;
                 drop(self);
             });
         }
         stand_in
-    }
-}
-
-impl<V: Value> Engine<V> {
-    pub(super) fn verdict(&self, policy: &Policy<V>, value: &V) -> Option<Lifetime> {
-        policy.verdict(value, if self.hub.for_tests { 0.0 } else { fastrand::f64() })
-    }
-
-    /// The value's bytes, if Redis needs them. In a test, also the value that they decode to.
-    fn pack(&self, value: &V, for_redis: bool) -> Result<(Vec<u8>, Option<V>), Error> {
-        let Some(codec) = self.codec.as_ref().filter(|_| for_redis || self.hub.for_tests) else {
-            return Ok((Vec::new(), None));
-        };
-        let bytes = (codec.encode)(value)?;
-        let limit = self.hub.max_value_size;
-        if bytes.len() > limit {
-            return Err(Error::Value(
-                format!("it takes {} bytes, and `max_value_size` is {limit}", bytes.len()).into(),
-            ));
-        }
-        let twin = self.hub.for_tests.then(|| {
-            (codec.decode)(&bytes).ok_or_else(|| {
-                Error::Value("it does not deserialize to what was serialized".into())
-            })
-        });
-        Ok((bytes, twin.transpose()?))
     }
 }

@@ -1,171 +1,211 @@
-//! The engine: every caching decision, for any interface and with or without Redis.
+//! The engine: every caching decision, for any interface and with or without Redis. It is compiled
+//! once, and knows a value's type only through its [`Functions`].
 //!
-//! A hit ends in [`Engine::hit`]. Anything else goes through [`Engine::begin`] (`read`), which
-//! boards a flight (`flight`), asks Redis if there is one (`consult`), and either has a value or
-//! gives the caller a [`Ticket`] to load one (`ticket`, `load`).
+//! A hit ends in `hit`. Anything else goes through `read`: the caller joins the key's flight or leads
+//! a new one (`flight`), and `decide` says what it does next. A leader asks Redis (`shared`), and has
+//! either a value or a [`Ticket`] to load one (`ticket`), whose result `load` and `store` deal with.
 
 mod batch;
 mod call;
-mod consult;
 mod copy;
+mod decide;
+mod drive;
 mod flight;
+mod hit;
 mod inspect;
 #[cfg(test)]
 mod interleavings;
 mod load;
 mod managed;
+mod marks;
 mod read;
 mod refresh;
-mod run;
+mod shared;
+mod soon;
+mod store;
 mod ticket;
+mod watch;
 mod write;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::any::Any;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use arc_swap::ArcSwap;
-use serde::Serialize;
+use arc_swap::ArcSwapOption;
 use tokio::sync::Semaphore;
 
+pub(crate) use self::batch::{Batch, Round};
 pub use self::call::Call;
 use self::copy::LocalCopy;
 pub use self::copy::{Age, Hit, Source};
+pub(crate) use self::decide::MAX_FAILURES;
+pub(crate) use self::drive::{Driver, End, Loaded, Origin};
 use self::flight::Flights;
-pub use self::inspect::{Inspection, Loader, Tier};
-pub(crate) use self::read::MAX_FAILURES;
+use self::marks::Marks;
 pub use self::read::Step;
 pub use self::refresh::Refresh;
-pub use self::run::{OnTimeout, Returns};
+pub use self::soon::Soon;
+pub use self::store::Kept;
 pub use self::ticket::Ticket;
-use crate::backend::Hub;
-use crate::clock::{AtomicInstant, Clock};
-use crate::codec::Codec;
-use crate::key::{Key, Short, Word};
-use crate::local::{Local, Probe};
-use crate::node::{Listener, News, Node, Pinned, Recent, TagId, Topic};
-use crate::observe::{Count, Counters};
-use crate::{ConfigError, Error, Policy, Stats};
+use crate::clock::Instant;
+use crate::hub::Hub;
+use crate::local::{Order, Table};
+use crate::node::{Node, Recent, Tag, TagId, Target, Topic};
+use crate::observe::{Count, Counters, LoadTimer};
+use crate::policy::{Recipe, Rules, Settings};
+use crate::sync::Mutex;
+use crate::value::Functions;
+use crate::{ConfigError, Stats};
 
-/// How long calls go straight to the origin after a declined result.
-const MARK_LIFE: Duration = Duration::from_secs(5);
-const MAX_MARKS: u64 = 100_000;
-
-/// What any cached value must be.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be cached, as it is not `Clone + Send + Sync + 'static`",
-    label = "each caller gets a clone of this",
-    note = "derive `Clone`, or return it in an `Arc`"
-)]
-pub trait Value: Clone + Send + Sync + 'static {}
-
-#[diagnostic::do_not_recommend]
-impl<V: Clone + Send + Sync + 'static> Value for V {}
-
-/// One cache on one node, without a key type. See the [module](crate::adapter) for its use.
-pub struct Engine<V> {
-    copies: Local<LocalCopy<V>>,
-    node: Arc<Node>,
-    clock: Clock,
-    stats: Counters,
-    name: Arc<str>,
-    hub: Arc<Hub>,
-    /// The policy in the code, and that with the config file's changes.
-    coded: Policy<V>,
-    policy: ArcSwap<Policy<V>>,
-    /// Missing for `local` values.
-    codec: Option<Codec<V>>,
-    /// Why the cache keeps nothing.
-    fault: Option<ConfigError>,
-    tag: Pinned,
-    flights: Flights<V>,
-    /// Until when each declined key's calls skip the cache.
-    marks: Local<AtomicInstant>,
-    recent: Recent,
-    refreshes: Arc<Semaphore>,
-    warned: AtomicBool,
-    /// Whether any call has had tags.
-    tagged: AtomicBool,
+/// All that makes one cache what it is.
+#[derive(Clone)]
+pub(crate) struct Blueprint {
+    pub(crate) name: Arc<str>,
+    pub(crate) recipe: Recipe,
+    pub(crate) functions: Functions,
+    /// Whether its keys need an identity.
+    pub(crate) identifies: bool,
+    pub(crate) partition: Option<Partition>,
 }
 
-impl<V: Value> Engine<V> {
+/// Keeps a cache's entries in Redis apart from those of others with its name. They still share
+/// invalidations.
+#[derive(Clone, Copy, Debug)]
+pub struct Partition {
+    /// The same on the nodes that are to share entries.
+    pub id: [u8; 32],
+    /// Whether it takes over the entries that release 0.1 stored under the name.
+    pub adopts: bool,
+}
+
+/// One cache on one node, without its types. See the [module](crate::adapter) for its use.
+pub struct Engine {
+    table: Table<LocalCopy>,
+    node: Arc<Node>,
+    identifies: bool,
+    stats: Counters,
+    state: Mutex<State>,
+    name: Arc<str>,
+    hub: Arc<Hub>,
+    functions: Functions,
+    rules: Rules,
+    /// The numbers in the code, and those with the config file's changes if it has any.
+    coded: Settings,
+    tuned: ArcSwapOption<Settings>,
+    is_tuned: AtomicBool,
+    partition: Option<Partition>,
+    /// Why the cache keeps nothing.
+    fault: Option<ConfigError>,
+    /// When keys were last invalidated, for `hold_off` without Redis.
+    invalidated: Recent,
+    refreshes: Arc<Semaphore>,
+    load_timer: LoadTimer,
+    /// Which problems have been logged, and whether any call has had tags.
+    logged_unencodable: AtomicBool,
+    logged_unshareable: AtomicBool,
+    has_tags: AtomicBool,
+}
+
+/// What writers need. One lock covers both the flights and the local tier, so that an invalidation
+/// voids a key's flight and drops its copy as one step.
+struct State {
+    order: Order,
+    flights: Flights,
+    marks: Marks,
+    /// The tag that all of the cache's copies have. It is replaced once it is dead.
+    tag: Arc<Tag>,
+    /// A sweep is due when the first copy runs out, or when the node's count of dead tags is another.
+    sweep_at: Instant,
+    swept_deaths: u32,
+}
+
+/// The settings in force. Most caches are never tuned, and need no counted reference.
+enum SettingsRef<'a> {
+    Coded(&'a Settings),
+    Tuned(Arc<Settings>),
+}
+
+impl Deref for SettingsRef<'_> {
+    type Target = Settings;
+
+    #[inline]
+    fn deref(&self) -> &Settings {
+        match self {
+            Self::Coded(settings) => settings,
+            Self::Tuned(settings) => settings,
+        }
+    }
+}
+
+impl Engine {
     pub(crate) fn new(
         hub: &Arc<Hub>,
-        name: &str,
-        policy: Policy<V>,
-        codec: Option<Codec<V>>,
+        blueprint: Blueprint,
         fault: Option<ConfigError>,
     ) -> Arc<Self> {
-        let name: Arc<str> = name.into();
-        hub.node.remember_tags_for(policy.settings().hold_off);
+        let Blueprint {
+            name,
+            recipe: Recipe { settings, rules },
+            mut functions,
+            identifies,
+            partition,
+        } = blueprint;
+        if let Some(codec) = &mut functions.codec {
+            codec.compare = rules.compare.or(codec.compare);
+        }
+        let state = State {
+            order: Order::new(rules.capacity(&settings)),
+            flights: Flights::default(),
+            marks: Marks::default(),
+            tag: hub.node.tags.get(&Target::Tag(TagId::Cache(name.clone()))),
+            sweep_at: Instant::NEVER,
+            swept_deaths: 0,
+        };
         let engine = Arc::new(Self {
-            copies: Local::new(policy.local_bound()),
+            table: Table::new(&hub.budget),
             node: hub.node.clone(),
-            clock: hub.node.clock.clone(),
+            identifies,
             stats: Counters::default(),
-            tag: Pinned::new(&hub.node.tags, &TagId::Cache(name.clone())),
+            state: Mutex::new(state),
             name: name.clone(),
             hub: hub.clone(),
-            coded: policy.clone(),
-            policy: ArcSwap::from_pointee(policy),
-            codec,
+            functions,
+            rules,
+            coded: settings,
+            tuned: ArcSwapOption::empty(),
+            is_tuned: false.into(),
+            partition,
             fault,
-            flights: Flights::new(),
-            marks: Local::new(MAX_MARKS),
-            recent: Recent::default(),
+            invalidated: Recent::default(),
             refreshes: Arc::new(Semaphore::new(refresh::MAX_REFRESHES)),
-            warned: AtomicBool::new(false),
-            tagged: AtomicBool::new(false),
+            load_timer: LoadTimer::new(&name),
+            logged_unencodable: false.into(),
+            logged_unshareable: false.into(),
+            has_tags: false.into(),
         });
+        engine.announce_settings();
         hub.node.listen(Topic::Cache(name), Arc::downgrade(&engine) as Weak<Self>);
+        hub.budget.admit(Arc::downgrade(&engine) as Weak<Self>);
+        hub.keep_house();
         engine
     }
 
-    /// Lends a fresh local value and its age to `read`. It takes no lock and allocates nothing.
-    ///
-    /// `tagger` is as in [`Call::tagged`], or zero.
-    #[inline(always)]
-    pub fn hit<Q: Serialize + ?Sized, R>(
-        &self,
-        key: &Q,
-        tagger: u32,
-        read: impl FnOnce(&V, Age<'_>) -> Option<R>,
-    ) -> Option<R> {
-        match Word::of(key) {
-            Some(word) => self.hit_by(word, tagger, read),
-            None => self.hit_encoded(key, tagger, read),
+    /// Tells the node what the settings ask of it.
+    fn announce_settings(&self) {
+        let settings = self.settings();
+        self.node.remember_tags_for(settings.hold_off);
+        self.node.hearing.serve(settings.local_ttl);
+    }
+
+    #[inline]
+    fn settings(&self) -> SettingsRef<'_> {
+        if self.is_tuned.load(Acquire)
+            && let Some(tuned) = self.tuned.load_full()
+        {
+            return SettingsRef::Tuned(tuned);
         }
-    }
-
-    #[inline(never)]
-    fn hit_encoded<Q: Serialize + ?Sized, R>(
-        &self,
-        key: &Q,
-        tagger: u32,
-        read: impl FnOnce(&V, Age<'_>) -> Option<R>,
-    ) -> Option<R> {
-        self.hit_by(Short::new().encode(key, &mut None)?, tagger, read)
-    }
-
-    #[inline(always)]
-    fn hit_by<R>(
-        &self,
-        key: impl Probe,
-        tagger: u32,
-        read: impl FnOnce(&V, Age<'_>) -> Option<R>,
-    ) -> Option<R> {
-        self.copies.read(
-            key,
-            #[inline(always)]
-            |copy, thread| {
-                if !copy.is_fresh_for(tagger, &self.node) {
-                    return None;
-                }
-                let found = read(&copy.value, Age(&self.clock, &copy.times.born))?;
-                self.stats.record_local_hit(&self.name, thread);
-                Some(found)
-            },
-        )
+        SettingsRef::Coded(&self.coded)
     }
 
     /// The cache's name.
@@ -175,78 +215,53 @@ impl<V: Value> Engine<V> {
 
     /// What the cache has done on this node.
     pub fn stats(&self) -> Stats {
-        self.stats.read(self.copies.size())
+        self.stats.read(crate::registry::Managed::size(self))
     }
 
     pub(crate) fn fault(&self) -> Option<&ConfigError> {
         self.fault.as_ref()
     }
 
-    fn is_marked(&self, key: &Key) -> bool {
-        self.marks.read(key.borrowed(), |until, _| Some(self.clock.now() < until.get()))
-            == Some(true)
+    /// Whether the policy's `stale_if` lets an expired value stand in for this error. Without the
+    /// error, or with one of a type that it does not know, it says no.
+    pub fn allows_stand_in(&self, error: Option<&dyn Any>) -> bool {
+        let Some(stale_if) = &self.rules.stale_if else { return true };
+        error.and_then(|error| stale_if(error)).unwrap_or_else(|| {
+            self.log_once(&self.logged_unencodable, || {
+                tracing::error!(
+                    cache = &*self.name,
+                    "`stale_if` is for another type of error than the loader's"
+                );
+            });
+            false
+        })
     }
 
-    fn mark(&self, key: &Key) {
-        if self.policy.load().settings().is_lock() {
-            return;
-        }
-        let now = self.clock.now();
-        let renew = |until: &AtomicInstant| {
-            until.advance(now + MARK_LIFE);
-            Some(())
-        };
-        if self.marks.peek(key, renew).is_none() {
-            self.marks
-                .insert(key, AtomicInstant::new(now + MARK_LIFE), 1, |until| until.get() <= now);
+    fn log_once(&self, logged: &AtomicBool, log: impl FnOnce()) {
+        if !logged.swap(true, Relaxed) || self.hub.for_tests {
+            log();
         }
     }
 
-    fn note_unencodable(&self, error: &Error) {
+    fn note_unencodable(&self, error: &crate::Error) {
         self.stats.bump(Count::Unencodable);
-        if !self.warned.swap(true, Relaxed) {
-            tracing::warn!(cache = &*self.name, %error, "a call was not cached; further ones are only counted");
-        }
+        self.log_once(&self.logged_unencodable, || {
+            tracing::error!(cache = &*self.name, %error, "a call was not cached; further ones are only counted");
+        });
     }
 }
 
-impl<V: Value> Listener for Engine<V> {
-    fn hear(&self, news: News<'_>) {
-        match news {
-            News::Invalidated(key) => {
-                let hold_off = self.policy.load().settings().hold_off;
-                if !hold_off.is_zero() {
-                    self.recent.record(key.hash(), self.clock.now(), hold_off);
-                }
-                self.void(key);
-                self.marks.remove(key);
-            }
-            News::Changed(key) => {
-                // A fresh copy is the new value itself, which a waiter has fetched already.
-                let now = self.clock.now();
-                if self
-                    .copies
-                    .peek(key, |copy| (now >= copy.times.fresh_until).then_some(()))
-                    .is_some()
-                {
-                    self.copies.remove(key);
-                }
-            }
-            // The copies died with the cache's tag. This frees their memory.
-            News::Cleared | News::Gap => {
-                self.copies.clear();
-                self.marks.clear();
-            }
-            News::Built | News::Permit(_) => {}
-        }
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.hub.budget.charge(self.state.get_mut().order.bytes(), 0);
     }
 }
 
-impl<V> std::fmt::Debug for Engine<V> {
+impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Engine")
             .field("name", &self.name)
-            .field("policy", &self.policy)
+            .field("settings", &*self.settings())
             .finish_non_exhaustive()
     }
 }

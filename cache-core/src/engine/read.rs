@@ -1,123 +1,131 @@
-//! A read that found no fresh local copy: who answers it, who loads, and who waits.
+//! A read that found no fresh local copy. It gathers the events that `decide` goes by, and carries
+//! out what that says.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use super::consult::Answer;
-use super::flight::{Flight, Landing, Lead, Seat};
-use super::{Call, Engine, Hit, Refresh, Source, Ticket, Value};
+use futures::future::BoxFuture;
+
+use super::copy::LocalCopy;
+use super::decide::{Action, Event, Patience, Situation, Waiter};
+use super::flight::{Exit, Flight, FlightRef, Lead, Outcome as Ended, Start, Waiters};
+use super::marks::Mark;
+use super::shared::{Ask, Ending, Finding, Session, Take};
+use super::watch::Watch;
+use super::{Call, Engine, Hit, Refresh, Soon, Source, Ticket};
 use crate::clock::Instant;
+use crate::context::{self, Mode};
 use crate::key::Key;
 use crate::observe::Outcome;
-use crate::policy::Settings;
-use crate::redis::{Ending, History, Take};
-
-/// How often a waiter asks Redis again, in case a notice was lost.
-const POLL: Duration = Duration::from_millis(200);
-/// After this many failed loads in a row, waiters stop waiting for each other.
-pub(crate) const MAX_FAILURES: usize = 2;
 
 /// What a caller must do next.
 #[must_use]
-pub enum Step<V: Value> {
+#[derive(Debug)]
+pub enum Step {
     /// Return this value.
-    Hit(Hit<V>),
+    Hit(Hit),
     /// Return this value, and see to its refresh.
-    Stale(Hit<V>, Refresh<V>),
+    Stale(Hit, Box<Refresh>),
     /// Run the loader.
-    Load(Ticket<V>),
+    Load(Ticket),
     /// Give up: `wait` ran out under `lock`.
     TimedOut,
 }
 
 /// One caller's way through the engine.
-struct Reader<'a, V: Value> {
-    engine: &'a Arc<Engine<V>>,
-    call: &'a Call,
-    key: &'a Key,
-    settings: &'a Settings,
-    began: Instant,
-    may_wait: bool,
+pub(super) struct Reader {
+    call: Call,
+    key: Key,
+    mode: Mode,
+    watch: Option<Box<Watch>>,
+    waiter: Waiter,
+    /// Flights from this id on began after this caller did.
+    first_later_flight: u64,
+    pub(super) may_wait: bool,
+    /// Why it would have to load.
     reason: &'static str,
-    /// How many failed loads it has waited for.
-    failures: usize,
 }
 
-enum Turn<V: Value> {
-    Done(Step<V>),
-    Again,
+pub(super) enum Next {
+    Done(Step),
+    Lead(Lead, Take),
+    Join(Joined),
+    Retry,
+    LoadAloneAt(Instant, &'static str),
+    /// It would have to wait for another's load, and may not.
     WouldWait,
 }
 
-impl<V: Value> Engine<V> {
+/// A caller's place among a flight's waiters.
+pub(super) struct Joined {
+    flight: FlightRef,
+    waiters: Arc<Waiters>,
+    is_refresh: bool,
+    /// Failures from before it joined do not count against it.
+    earlier_failures: u32,
+    /// The load that this waiter has taken on from a leader who left.
+    adopted: Option<BoxFuture<'static, ()>>,
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        let mut room = self.waiters.room.lock();
+        room.present -= 1;
+        let load = self.adopted.take().or_else(|| room.orphan.take());
+        drop(room);
+        if let Some(load) = load {
+            self.waiters.bequeath(load);
+        }
+    }
+}
+
+impl Engine {
     /// Finds a value for the call, or gives it the turn to load one.
-    pub async fn begin(self: &Arc<Self>, call: &Call) -> Step<V> {
-        self.begin_if(call, |_| true).await.unwrap_or(Step::TimedOut)
+    #[inline]
+    pub fn begin(self: &Arc<Self>, call: Call) -> Soon<Step> {
+        let mut reader = match Reader::new(self, call) {
+            Ok(reader) => reader,
+            Err(reason) => {
+                return Soon::ready(self.counted(Step::Load(Ticket::uncached(self)), reason));
+            }
+        };
+        match reader.look(self) {
+            Next::Done(step) => Soon::ready(reader.finish(self, step)),
+            next => {
+                let engine = self.clone();
+                Soon::later(async move {
+                    let step = reader.run(&engine, next).await.unwrap_or(Step::TimedOut);
+                    reader.finish(&engine, step)
+                })
+            }
+        }
     }
 
     /// Like [`begin`](Self::begin), for a key whose value may not suit every caller.
     ///
-    /// # Errors
-    ///
-    /// With a value that `suits` refuses. The call is then not counted.
+    /// Gives `None` if `suits` refuses the value. The call is then not counted.
     pub async fn begin_if(
         self: &Arc<Self>,
-        call: &Call,
-        mut suits: impl FnMut(&Hit<V>) -> bool,
-    ) -> Result<Step<V>, Hit<V>> {
-        let (step, reason) = self.read(call, true).await.unwrap_or((Step::TimedOut, ""));
-        let unsuited = matches!(&step, Step::Hit(hit) | Step::Stale(hit, _) if !suits(hit));
-        match step {
-            Step::Hit(hit) | Step::Stale(hit, _) if unsuited => Err(hit),
-            step => Ok(self.counted(step, reason)),
+        call: Call,
+        suits: &mut (dyn FnMut(&Hit) -> bool + Send),
+    ) -> Option<Step> {
+        let mut reader = match Reader::new(self, call) {
+            Ok(reader) => reader,
+            Err(reason) => return Some(self.counted(Step::Load(Ticket::uncached(self)), reason)),
+        };
+        match reader.run(self, Next::Retry).await.unwrap_or(Step::TimedOut) {
+            Step::Hit(hit) | Step::Stale(hit, _) if !suits(&hit) => None,
+            step => Some(reader.finish(self, step)),
         }
     }
 
-    /// The turn to call the origin without the cache, for a call that must not use it.
-    pub fn pass(self: &Arc<Self>) -> Step<V> {
-        self.counted(Step::Load(Ticket::uncached(self)), "uncacheable_request")
-    }
-
-    /// Also says why the call would have to load. Gives `None` only where it would have to, and may not.
-    pub(super) async fn read(
-        self: &Arc<Self>,
-        call: &Call,
-        may_wait: bool,
-    ) -> Option<(Step<V>, &'static str)> {
-        let policy = self.policy.load_full();
-        let settings = policy.settings();
-        let (Ok(key), true) = (&call.key, settings.enabled) else {
-            if let Err(error) = &call.key {
-                self.note_unencodable(error);
-            }
-            return Some((
-                Step::Load(Ticket::uncached(self)),
-                if call.key.is_err() { "unencodable_key" } else { "disabled" },
-            ));
-        };
-        let began = self.clock.now();
-        let mut reader = Reader {
-            engine: self,
-            call,
-            key,
-            settings,
-            began,
-            may_wait,
-            reason: "absent",
-            failures: 0,
-        };
-        loop {
-            match reader.turn().await {
-                Turn::Done(step) => return Some((step, reader.reason)),
-                Turn::Again => {}
-                Turn::WouldWait => return None,
-            }
-        }
+    /// The turn to call the origin as if there were no cache, for a call that is not a read of it.
+    pub fn pass(self: &Arc<Self>) -> Step {
+        self.counted(Step::Load(Ticket::bypass(self)), "uncacheable_request")
     }
 
     /// Records the call's outcome. `reason` is why it would have to load.
-    pub(super) fn counted(&self, step: Step<V>, reason: &'static str) -> Step<V> {
+    #[inline]
+    pub(super) fn counted(&self, step: Step, reason: &'static str) -> Step {
         let (outcome, reason) = match &step {
             Step::Hit(hit) | Step::Stale(hit, _) => match hit.outcome() {
                 Outcome::Wait => (Outcome::Wait, "another_load"),
@@ -135,222 +143,454 @@ impl<V: Value> Engine<V> {
         step
     }
 
-    /// An expired value that may stand in for the flight's load, for a call that `began` then.
-    pub(super) fn stand_in(&self, flight: &Flight<V>, began: Instant) -> Option<Hit<V>> {
-        if !flight.is_refresh && flight.policy.settings().stale_if_error.is_zero() {
+    pub(super) fn hit_of(&self, copy: &LocalCopy, source: Source, now: Instant) -> Option<Hit> {
+        Some(Hit::new((self.functions.copy)(copy.value.as_any())?, source, copy.basis(), now))
+    }
+
+    pub(super) fn clone_hit(&self, hit: &Hit) -> Option<Hit> {
+        Some(hit.with_value((self.functions.copy)(hit.value.as_any())?))
+    }
+
+    /// Lends the expired value that may stand in for the flight's load, for a call that `began` then.
+    fn with_stand_in<R>(
+        &self,
+        flight: &FlightRef,
+        is_refresh: bool,
+        began: Instant,
+        read: impl FnOnce(&LocalCopy) -> Option<R>,
+    ) -> Option<R> {
+        let settings = self.settings();
+        if !is_refresh && settings.stale_if_error.is_zero() {
             return None;
         }
-        let now = self.clock.now();
-        self.copies.peek(&flight.key, |copy| {
-            let good =
-                copy.serves(flight.tagger) && !copy.is_spent(now) && began <= copy.trusted_until;
-            good.then(|| copy.hit(Source::StandIn, now))
+        let guard = self.table.guard();
+        let copy = self.table.peek(&flight.key, &guard)?;
+        let is_good = copy.has_tags_of(flight.tagger)
+            && !copy.is_spent(self.node.clock.now())
+            && began <= copy.trusted_until(&self.node, settings.local_ttl).0;
+        if is_good { read(copy) } else { None }
+    }
+
+    pub(super) fn stand_in(
+        &self,
+        flight: &FlightRef,
+        is_refresh: bool,
+        began: Instant,
+    ) -> Option<Hit> {
+        self.with_stand_in(flight, is_refresh, began, |copy| {
+            self.hit_of(copy, Source::StandIn, self.node.clock.now())
         })
+    }
+
+    /// Whether a caller who comes now may go by what the flight finds.
+    fn is_joinable(&self, flight: &Flight, call: &Call, now: Instant) -> bool {
+        let settings = self.settings();
+        let is_trusted = self.hub.remote.is_none()
+            || now + settings.token_age()
+                < self.node.hearing.vouch(flight.began).0 + settings.local_ttl;
+        is_trusted
+            && !flight.is_void()
+            && (call.tagger == 0 || call.tagger == flight.tagger)
+            && now < flight.last_load + settings.max_load
     }
 }
 
-impl<V: Value> Reader<'_, V> {
-    async fn turn(&mut self) -> Turn<V> {
-        if let Some(hit) = self.usable_copy() {
-            return self.serve(hit);
+impl Reader {
+    /// Fails with the reason why the call cannot use the cache.
+    #[inline]
+    pub(super) fn new(engine: &Engine, call: Call) -> Result<Self, &'static str> {
+        let key = match &call.key {
+            Ok(key) if engine.settings().enabled => key.clone(),
+            Ok(_) => return Err("disabled"),
+            Err(error) => {
+                engine.note_unencodable(error);
+                return Err("unencodable_key");
+            }
+        };
+        let mode = Mode::current();
+        Ok(Self {
+            watch: engine.watch(&key, mode),
+            call,
+            key,
+            mode,
+            waiter: Waiter::new(engine.node.clock.now()),
+            first_later_flight: u64::MAX,
+            may_wait: true,
+            reason: "absent",
+        })
+    }
+
+    /// Counts the call, and tells the load around it what it has read or will.
+    #[inline]
+    pub(super) fn finish(&mut self, engine: &Engine, mut step: Step) -> Step {
+        if let Some(watch) = self.watch.take() {
+            match &mut step {
+                Step::Hit(hit) => watch.saw(engine, &hit.basis),
+                Step::Stale(hit, refresh) => {
+                    watch.saw(engine, &hit.basis);
+                    refresh.watch = Some(watch);
+                }
+                Step::Load(ticket) => ticket.report_to(watch),
+                Step::TimedOut => {}
+            }
         }
-        if self.engine.is_marked(self.key) {
-            return self.load_alone("declined");
+        engine.counted(step, self.reason)
+    }
+
+    /// Gives `None` if the caller would have to wait for another's load, and may not.
+    pub(super) async fn run(&mut self, engine: &Arc<Engine>, mut next: Next) -> Option<Step> {
+        loop {
+            next = match next {
+                Next::Done(step) => return Some(step),
+                Next::WouldWait => return None,
+                Next::Retry => self.look(engine),
+                Next::Lead(lead, take) => self.lead(engine, lead, take).await,
+                Next::Join(joined) => Box::pin(self.wait(engine, joined)).await,
+                Next::LoadAloneAt(at, reason) => {
+                    engine.node.clock.sleep_until(at).await;
+                    self.load_alone(engine, reason)
+                }
+            }
         }
-        match self.engine.board(self.key, self.call, false) {
-            Seat::Lead(lead) => match self.usable_copy() {
-                // Another flight landed between the first look and this one's start.
-                Some(hit) => self.share(lead, hit),
-                None if self.call.store => self.lead(lead, Take::Lease).await,
-                None => match self.engine.peek(&lead.flight).await {
-                    Some(hit) => self.share(lead, hit),
-                    None => self.load_alone("declined"),
-                },
+    }
+
+    /// Whether the caller has no use for a stale value.
+    fn wants_fresh(&self) -> bool {
+        self.mode.has(Mode::REFRESHING) && self.call.store
+    }
+
+    fn good_until(&self, copy: &LocalCopy) -> Instant {
+        if self.wants_fresh() { copy.times().fresh_until } else { copy.times().usable_until }
+    }
+
+    /// Takes the key's copy, joins its flight, or starts one.
+    #[inline]
+    fn look(&mut self, engine: &Arc<Engine>) -> Next {
+        let is_first = self.first_later_flight == u64::MAX;
+        let now = if is_first { self.waiter.began } else { engine.node.clock.now() };
+        let must_ask = engine.must_ask_redis(self.mode);
+        let guard = engine.table.guard();
+        let mut state = engine.state.lock();
+        self.first_later_flight = self.first_later_flight.min(state.flights.next_id);
+
+        let mut is_refresh = false;
+        if let Some(copy) = engine.table.peek(&self.key, &guard) {
+            let (trusted_until, is_unbroken) =
+                copy.trusted_until(&engine.node, engine.settings().local_ttl);
+            let serves = copy.serves(self.call.tagger);
+            if serves && is_unbroken && now < self.good_until(copy).min(trusted_until) && !must_ask
+            {
+                drop(state);
+                return engine
+                    .hit_of(copy, Source::Local, now)
+                    .map_or(Next::WouldWait, |hit| self.serve(engine, hit));
+            }
+            is_refresh = serves && self.wants_fresh() && now < copy.times().usable_until;
+            self.reason = if copy.is_alive() { "expired" } else { "invalidated" };
+        }
+        let failure_streak = match state.marks.get(&self.key, now) {
+            Some(Mark::Declined) => {
+                drop(state);
+                return self.load_alone(engine, "declined");
+            }
+            Some(Mark::Failed(streak)) => streak,
+            None => 0,
+        };
+        let is_later = |flight: &Flight| flight.id >= self.first_later_flight && !is_first;
+        if state.flights.current(&self.key).is_some_and(|flight| {
+            engine.is_joinable(flight, &self.call, now) && (!must_ask || is_later(flight))
+        }) {
+            let cache = engine.cache_tag(&mut state);
+            if let Some(flight) = state.flights.current(&self.key) {
+                if context::is_inside((Arc::as_ptr(engine).addr(), flight.load)) {
+                    self.reason = "recursive";
+                    return Next::Done(Step::Load(Ticket::bypass(engine)));
+                }
+                let waiters =
+                    flight.waiters.get_or_insert_with(|| Waiters::new(self.waiter.began)).clone();
+                waiters.room.lock().present += 1;
+                return Next::Join(Joined {
+                    flight: FlightRef {
+                        key: self.key.clone(),
+                        id: flight.id,
+                        tagger: flight.tagger,
+                        cache,
+                        tags: flight.tags.clone(),
+                    },
+                    waiters,
+                    is_refresh: flight.is_refresh,
+                    earlier_failures: flight.failure_streak,
+                    adopted: None,
+                });
+            }
+        }
+        if engine.hub.remote.is_none() && !self.call.store {
+            return self.load_alone(engine, "declined");
+        }
+        let lead = engine.start_flight(
+            &mut state,
+            &self.key,
+            &self.call,
+            Start { now, is_refresh, failure_streak },
+        );
+        drop(state);
+        match engine.hub.remote {
+            Some(_) => Next::Lead(lead, if self.call.store { Take::Lease } else { Take::Nothing }),
+            None => Next::Done(Step::Load(Ticket::lead(lead, None, self.waiter.began, now))),
+        }
+    }
+
+    fn serve(&self, engine: &Arc<Engine>, hit: Hit) -> Next {
+        let times = hit.basis.times;
+        let may_refresh = hit.stale
+            && self.call.store
+            && times.fresh_until < times.usable_until
+            && hit.source != Source::StandIn;
+        Next::Done(
+            match may_refresh.then(|| Refresh::claim(engine, &self.key, &self.call)).flatten() {
+                Some(refresh) => Step::Stale(hit, refresh),
+                None => Step::Hit(hit),
             },
-            Seat::Join(flight) => Box::pin(self.join(flight)).await,
-        }
+        )
     }
 
-    fn usable_copy(&mut self) -> Option<Hit<V>> {
-        let now = self.engine.clock.now();
-        self.engine.copies.read(self.key.borrowed(), |copy, _| {
-            let usable = copy.serves(self.call.tagger)
-                && now < copy.times.usable_until.min(copy.trusted_until);
-            self.reason = if copy.tags.is_alive() { "expired" } else { "invalidated" };
-            usable.then(|| copy.hit(Source::Local, now))
-        })
-    }
-
-    /// Ends the flight with a value from a tier.
-    fn share(&self, lead: Lead<V>, hit: Hit<V>) -> Turn<V> {
-        lead.land(|| Landing::Value(hit.clone()));
-        drop(lead);
-        self.serve(hit)
-    }
-
-    fn serve(&self, hit: Hit<V>) -> Turn<V> {
-        let refresh =
-            (hit.stale && self.call.store && hit.refreshable && hit.source != Source::StandIn)
-                .then(|| Refresh::claim(self.engine, self.key, self.call))
-                .flatten();
-        Turn::Done(match refresh {
-            Some(refresh) => Step::Stale(hit, refresh),
-            None => Step::Hit(hit),
-        })
-    }
-
-    fn load_alone(&mut self, reason: &'static str) -> Turn<V> {
+    fn load_alone(&mut self, engine: &Arc<Engine>, reason: &'static str) -> Next {
         self.reason = if self.call.store { reason } else { "read_only" };
-        Turn::Done(Step::Load(if self.call.store {
-            Ticket::pass(self.engine, self.key)
+        Next::Done(Step::Load(if self.call.store {
+            Ticket::pass(engine, &self.key)
         } else {
-            Ticket::uncached(self.engine)
+            Ticket::uncached(engine)
         }))
     }
 
-    /// Stops waiting for others after too many failures.
-    fn scatter(&mut self, flight: &Flight<V>) -> Turn<V> {
-        match self.engine.stand_in(flight, self.began) {
-            Some(hit) => Turn::Done(Step::Hit(hit)),
-            None if self.settings.is_lock() => Turn::Again,
-            None => self.load_alone("loads_failing"),
-        }
+    fn ask(&self, engine: &Engine, take: Take) -> Ask {
+        Ask { take, only_fresh: self.wants_fresh(), distrusts: engine.must_ask_redis(self.mode) }
     }
 
-    /// When this caller acts on having waited too long for `flight`.
-    fn patience(&self, flight: &Flight<V>) -> Instant {
-        match (self.settings.is_lock(), self.call.may_time_out) {
-            (true, true) => self.began + self.settings.wait,
-            (true, false) => Instant::NEVER,
-            (false, _) => self.began.max(flight.last_load.get()) + self.settings.wait,
-        }
+    /// Takes one step, under the lock so that only one waiter starts a further load. For
+    /// [`Action::LoadToo`], it also makes the caller a leader.
+    fn decide(
+        &mut self,
+        engine: &Arc<Engine>,
+        flight: &FlightRef,
+        is_refresh: bool,
+        event: Event,
+    ) -> (Action, Option<Lead>) {
+        let (settings, now) = (engine.settings(), engine.node.clock.now());
+        let rules = Patience {
+            is_lock: settings.is_lock(),
+            may_time_out: self.call.may_time_out,
+            wait: settings.wait,
+            max_load: settings.max_load,
+            redis_timeout: engine.redis_timeout(),
+        };
+        let has_stand_in =
+            engine.with_stand_in(flight, is_refresh, self.waiter.began, |_| Some(())).is_some();
+        let mut state = engine.state.lock();
+        let record = state.flights.get(flight);
+        let situation = Situation {
+            has_stand_in,
+            failure_streak: record.as_ref().map_or(0, |record| record.failure_streak),
+            last_load: record.as_ref().map_or(now, |record| record.last_load),
+            is_void: record.as_ref().is_none_or(|record| record.is_void()),
+            is_asking: record.as_ref().is_none_or(|record| record.is_asking),
+        };
+        let action = self.waiter.step(event, &situation, &rules, now);
+        let lead = record.filter(|_| action == Action::LoadToo).map(|record| {
+            record.last_load = now;
+            Lead::beside(engine, record, flight.clone())
+        });
+        (action, lead)
     }
 
-    /// How the call ends, now that it has waited too long, if it ends without a load.
-    fn give_up(&self, flight: &Flight<V>) -> Option<Turn<V>> {
-        let step = self.engine.stand_in(flight, self.began).map(Step::Hit);
-        step.or(self.settings.is_lock().then_some(Step::TimedOut)).map(Turn::Done)
+    /// Carries out any action but a wait.
+    fn act(
+        &mut self,
+        engine: &Arc<Engine>,
+        flight: &FlightRef,
+        is_refresh: bool,
+        decision: (Action, Option<Lead>),
+    ) -> Next {
+        match decision {
+            (_, Some(lead)) => Next::Lead(lead, Take::Share),
+            (Action::LoadAlone { at, reason }, _) => Next::LoadAloneAt(at, reason),
+            (Action::TimeOut, _) => Next::Done(Step::TimedOut),
+            (Action::StandIn, _) => match engine.stand_in(flight, is_refresh, self.waiter.began) {
+                Some(hit) => Next::Done(Step::Hit(hit)),
+                None => Next::Retry,
+            },
+            _ => Next::Retry,
+        }
     }
 
     /// Waits for a flight on this node.
-    async fn join(&mut self, flight: Arc<Flight<V>>) -> Turn<V> {
+    async fn wait(&mut self, engine: &Arc<Engine>, mut joined: Joined) -> Next {
+        let (flight, waiters, is_refresh) =
+            (joined.flight.clone(), joined.waiters.clone(), joined.is_refresh);
         // Nobody waits for a refresh just because the old value is due for a check.
-        if (flight.is_refresh || !self.call.store)
-            && let Some(hit) = self.engine.peek(&flight).await
-        {
-            return self.serve(hit);
+        if engine.hub.remote.is_some() && (!self.call.store || is_refresh && !self.wants_fresh()) {
+            let finding = engine
+                .consult(&flight, &mut Session::default(), self.ask(engine, Take::Nothing))
+                .await
+                .0;
+            if let Finding::Found(hit) = finding {
+                return self.serve(engine, hit);
+            }
         }
-        if !self.call.store || flight.is_reentered() {
-            self.reason = if self.call.store { "recursive" } else { "read_only" };
-            return Turn::Done(Step::Load(Ticket::uncached(self.engine)));
-        }
-        if !self.may_wait {
-            return Turn::WouldWait;
+        if !self.call.store {
+            return self.load_alone(engine, "declined");
+        } else if !self.may_wait {
+            return Next::WouldWait;
         }
         self.reason = "after_waiting";
-        let (clock, had_failed) = (&self.engine.clock, flight.failed.load(Relaxed));
-        // Failures from before this call do not count against it.
-        let earlier_failures = flight.failures.load(Relaxed);
         loop {
-            let lock = self.settings.is_lock();
-            match clock
-                .before(self.patience(&flight).min(flight.overdue_at()), flight.outcome())
-                .await
-            {
-                Some(Landing::Value(hit)) => return self.serve(hit),
-                Some(Landing::Declined) if !lock => return self.load_alone("declined"),
-                Some(Landing::Failed) => {
-                    self.failures += flight.failures.load(Relaxed) - earlier_failures;
-                    return if self.failures < MAX_FAILURES {
-                        Turn::Again
-                    } else {
-                        self.scatter(&flight)
-                    };
+            let changed = waiters.changed.notified();
+            let event = match waiters.outcome.get() {
+                None => Event::InFlight,
+                Some(Ended::Value(hit)) if self.accepts(&flight, hit) => {
+                    return engine
+                        .clone_hit(hit)
+                        .map_or(Next::Retry, |hit| self.serve(engine, hit));
                 }
-                Some(Landing::Declined | Landing::Abandoned) => return Turn::Again,
-                // A look at Redis is not a load, and nobody times out behind one.
-                None if (had_failed || !flight.missed.load(Relaxed))
-                    && clock.now() < self.began + self.engine.redis_timeout() =>
-                {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-                None if clock.now() >= self.patience(&flight) => {
-                    if let Some(turn) = self.give_up(&flight) {
-                        return turn;
-                    }
-                    // A void flight's result is kept nowhere, so a load that helps it is wasted.
-                    if !(flight.tags.is_alive() && self.engine.flights.is_current(&flight)) {
-                        return Turn::Again;
-                    }
-                    if flight.claim_extra_load(clock.now()) {
-                        return self.lead(Lead::new(self.engine, flight), Take::Share).await;
-                    }
-                }
-                None if clock.now() >= flight.overdue_at() => return Turn::Again,
-                None => {}
+                Some(Ended::Value(_) | Ended::Abandoned) => return Next::Retry,
+                Some(Ended::Declined) => Event::Declined,
+                Some(Ended::Failed(streak)) => Event::Failed {
+                    loads: streak - joined.earlier_failures,
+                    first_began: waiters.first_began,
+                },
+            };
+            let until = match self.decide(engine, &flight, is_refresh, event) {
+                (Action::WaitUntil(until), _) => until,
+                decision => return self.act(engine, &flight, is_refresh, decision),
+            };
+            if joined.adopted.is_none() {
+                joined.adopted = waiters.room.lock().orphan.take();
+            }
+            let adopted = async {
+                let Some(load) = &mut joined.adopted else { return std::future::pending().await };
+                load.await;
+                joined.adopted = None;
+            };
+            tokio::select! {
+                biased;
+                () = adopted => {}
+                _ = engine.node.clock.before(until, changed) => {}
             }
         }
     }
 
+    /// A flight that began before this caller may have read something that had been invalidated, or
+    /// had expired, by the time that the caller came.
+    fn accepts(&self, flight: &FlightRef, hit: &Hit) -> bool {
+        let (times, details) = (hit.basis.times, hit.basis.details.as_ref());
+        if self.wants_fresh() && hit.stale {
+            return false;
+        }
+        flight.id >= self.first_later_flight
+            || self.waiter.began <= times.usable_until
+                && details.is_none_or(|details| details.witnesses_are_alive())
+    }
+
     /// Gets this node's flight a value or the lease, waiting for other nodes if it must.
-    async fn lead(&mut self, mut lead: Lead<V>, mut take: Take) -> Turn<V> {
-        let (engine, flight) = (self.engine, lead.flight.clone());
-        let mut history = History::default();
+    async fn lead(&mut self, engine: &Arc<Engine>, mut lead: Lead, mut take: Take) -> Next {
+        let (flight, is_refresh, mut session) =
+            (lead.flight.clone(), lead.is_refresh, Session::default());
         loop {
             // Made before the read, so that a notice that overtakes the reply is not lost.
-            let notice = engine.hub.node.bell(&engine.name, self.key).notified();
-            let (answer, ending) = engine.consult(&flight, false, take, &mut history).await;
-            if ending == Some(Ending::Failed) {
-                self.failures += 1;
-                flight.failures.fetch_add(1, Relaxed);
+            let notice = engine.node.bell(&engine.name, &self.key).notified();
+            let (finding, ending) =
+                engine.consult(&flight, &mut session, self.ask(engine, take)).await;
+            if let Finding::Found(mut hit) = finding {
+                if session.has_waited() {
+                    (hit.source, hit.stale) = (Source::Load, false);
+                }
+                lead.end(
+                    |_, _| {},
+                    || engine.clone_hit(&hit).map_or(Ended::Abandoned, Ended::Value),
+                );
+                return self.serve(engine, hit);
+            } else if take == Take::Nothing {
+                return self.load_alone(engine, "declined");
             }
-            flight.missed.store(!matches!(answer, Answer::Found(_)), Relaxed);
-            let declined = ending == Some(Ending::Declined) && !self.settings.is_lock();
-            let scattered =
-                ending.is_some() && self.failures >= MAX_FAILURES && !self.settings.is_lock();
-            let until = match answer {
-                Answer::Found(hit) => {
-                    drop(flight);
-                    let hit = if history.has_waited() {
-                        Hit { source: Source::Load, stale: false, ..hit }
+            engine.note_answer(&flight, ending == Some(Ending::Failed));
+
+            let event = match ending {
+                Some(Ending::Declined) => Some(Event::Declined),
+                Some(_) => Some(Event::Failed { loads: 1, first_began: self.waiter.began }),
+                None => None,
+            };
+            match event.map(|event| self.decide(engine, &flight, is_refresh, event)) {
+                None | Some((Action::Retry, _)) => {}
+                Some(decision) => {
+                    if ending == Some(Ending::Declined) {
+                        lead.end(
+                            |state, _| {
+                                state.marks.set(
+                                    &flight.key,
+                                    Mark::Declined,
+                                    engine.node.clock.now(),
+                                )
+                            },
+                            || Ended::Declined,
+                        );
                     } else {
-                        hit
-                    };
-                    return self.share(lead, hit);
-                }
-                _ if declined => {
-                    engine.mark(self.key);
-                    lead.land(|| Landing::Declined);
-                    return self.load_alone("declined");
-                }
-                _ if scattered => {
-                    lead.on_drop = Landing::Failed;
-                    drop((answer, lead));
-                    return self.scatter(&flight);
-                }
-                Answer::Free(grant) => {
-                    if engine.hub.remote.is_some() && grant.stamp.is_none() {
-                        self.reason = "without_redis";
+                        lead.on_drop = Some(Exit::Failed);
                     }
-                    return Turn::Done(Step::Load(Ticket::lead(lead, grant, self.began)));
+                    drop((finding, lead));
+                    return self.act(engine, &flight, is_refresh, decision);
                 }
-                Answer::Busy { until } => until,
+            }
+
+            let Finding::Busy { until, lease } = finding else {
+                let grant = if let Finding::Free(grant) = finding { Some(grant) } else { None };
+                if grant.is_none() && engine.hub.remote.is_some() {
+                    self.reason = "without_redis";
+                }
+                return Next::Done(Step::Load(Ticket::after_asking(
+                    lead,
+                    grant,
+                    self.waiter.began,
+                )));
             };
             if !self.may_wait {
-                return Turn::WouldWait;
+                return Next::WouldWait;
             }
             self.reason = "after_waiting";
-            let now = engine.clock.now();
-            if now >= self.patience(&flight) {
-                if let Some(turn) = self.give_up(&flight) {
-                    return turn;
+            match self.decide(engine, &flight, is_refresh, Event::LeaseTaken { lease, until }) {
+                (Action::WaitUntil(until), _) => {
+                    let tag_died = async {
+                        while let (died, true) = (
+                            engine.node.tag_died.notified(),
+                            flight.cache.is_alive() && super::copy::are_alive(&flight.tags),
+                        ) {
+                            died.await;
+                        }
+                    };
+                    tokio::select! {
+                        _ = engine.node.clock.before(until, notice) => {}
+                        // The lease that it waits for is now worth nothing.
+                        () = tag_died => return Next::Retry,
+                    }
                 }
-                if flight.claim_extra_load(now) {
-                    take = Take::Share;
-                    continue;
-                }
+                (Action::LoadToo, _) => take = Take::Share,
+                decision => return self.act(engine, &flight, is_refresh, decision),
             }
-            engine.clock.before(self.patience(&flight).min(until).min(now + POLL), notice).await;
+        }
+    }
+}
+
+impl Engine {
+    /// Redis has answered the flight's leader, perhaps that another node's load has failed.
+    pub(super) fn note_answer(&self, flight: &FlightRef, has_failed: bool) {
+        let mut state = self.state.lock();
+        let Some(record) = state.flights.get(flight) else { return };
+        record.failure_streak += u32::from(has_failed);
+        let (streak, was_asking) = (record.failure_streak, std::mem::take(&mut record.is_asking));
+        if let Some(waiters) = record.waiters.as_ref().filter(|_| was_asking || has_failed) {
+            waiters.changed.notify_waiters();
+        }
+        if has_failed {
+            state.marks.set(&flight.key, Mark::Failed(streak), self.node.clock.now());
         }
     }
 }

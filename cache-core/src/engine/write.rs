@@ -1,18 +1,22 @@
 //! Invalidations and puts.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use super::consult::Grant;
+use futures::future::BoxFuture;
+
+use super::flight::Start;
 use super::load::Load;
-use super::{Call, Engine, Value};
+use super::store::Draft;
+use super::{Call, Engine, Kept};
+use crate::hub::Write;
 use crate::node::{TagId, Target};
-use crate::redis::Lease;
 use crate::{Error, Invalidation};
 
-impl<V: Value> Engine<V> {
+impl Engine {
     /// The invalidation of the call's key.
     pub fn invalidation(&self, call: Call) -> Invalidation {
-        self.invalidation_of(call.key.map(|key| Target::Entry(self.name.clone(), key)))
+        self.invalidation_of(call.key.map(|key| Target::Entry(self.name.clone(), key.address())))
     }
 
     /// The invalidation of the whole cache.
@@ -22,53 +26,66 @@ impl<V: Value> Engine<V> {
 
     /// The invalidation of a tag, in every cache of this one's backend.
     pub fn tag_invalidation(&self, tag: &str) -> Invalidation {
-        self.hub.tag_invalidation(tag)
+        Invalidation::of_tag(&self.hub, tag)
     }
 
     fn invalidation_of(&self, target: Result<Target, Error>) -> Invalidation {
-        Invalidation::new(
-            self.hub.clone(),
-            target,
-            self.policy.load().settings().hold_off,
-            self.fault.clone(),
-        )
+        Invalidation::new(self.hub.clone(), target, self.settings().hold_off, self.fault.clone())
     }
 
     /// Invalidates the call's key, and keeps `value` for it if the policy would.
-    pub async fn put(self: &Arc<Self>, call: Call, value: V) -> Result<(), Error> {
-        let policy = self.policy.load_full();
-        let (Ok(key), Some(life)) =
-            (&call.key, self.verdict(&policy, &value).filter(|_| policy.settings().enabled))
-        else {
-            return self.invalidation(call).finish().await;
+    pub fn put(
+        self: &Arc<Self>,
+        call: Call,
+        value: &dyn Any,
+    ) -> BoxFuture<'static, Result<(), Error>> {
+        let (settings, now) = (self.settings(), self.node.clock.now());
+        let draft = self
+            .verdict(value)
+            .filter(|_| settings.enabled)
+            .and_then(|life| Draft::new(self, value, life, now, None));
+        let (Ok(key), Some(draft)) = (&call.key, draft) else {
+            return Box::pin(self.invalidation(call).finish());
         };
-        let unsent = self
-            .hub
-            .invalidate(Target::Entry(self.name.clone(), key.clone()), policy.settings().hold_off);
-        let lead = self.commandeer(key, &call);
-        let (flight, started) = (&lead.flight, self.clock.now());
-        let mut grant = Grant::ALONE;
-        let mut confirmation = Ok(());
-        if let Some((unsent, remote)) = unsent.zip(self.hub.remote.as_ref()) {
-            confirmation = async {
-                if self.codec.is_some() {
-                    let stamp = self.stamp(remote, flight, false).await?;
-                    grant.lease =
-                        Some(Lease::seize(&unsent, self.address(remote, flight), stamp).await?);
-                    grant.stamp = Some(stamp);
-                } else {
-                    unsent.transmit().await?;
-                    grant.stamp = self.stamp(remote, flight, false).await.ok();
-                }
+        let unsent = self.hub.invalidate(
+            Target::Entry(self.name.clone(), key.address()),
+            settings.hold_off,
+            Write::Done,
+        );
+        let lead = {
+            let guard = self.table.guard();
+            let mut state = self.state.lock();
+            self.drop_copy(&mut state, key, &guard);
+            self.start_flight(
+                &mut state,
+                key,
+                &call,
+                Start { now, is_refresh: false, failure_streak: 0 },
+            )
+        };
+        let (engine, mut load) = (self.clone(), Load::new(lead, None, now, now));
+        Box::pin(async move {
+            let mut confirmation = Ok(());
+            if let Some(unsent) = unsent {
+                let grant = engine.seize(&unsent, &load.lead.flight).await;
                 // While this flight is current, nothing else has been loaded for the key.
-                unsent.confirm(!self.flights.is_current(flight));
-                Ok(())
+                let is_current = engine.state.lock().flights.is_current(&load.lead.flight);
+                match grant {
+                    Ok(grant) => {
+                        unsent.confirm(!is_current);
+                        load.grant = grant;
+                    }
+                    Err(error) => confirmation = Err(Error::Unconfirmed(error)),
+                }
+                if !is_current {
+                    // A later invalidation has overtaken this call, and wins.
+                    return confirmation;
+                }
             }
-            .await;
-        }
-        let stored = Box::new(Load { grant, lead, began: started, started, held_off: false })
-            .store(&value, life)
-            .await;
-        confirmation.map_err(Error::Unconfirmed).and(stored.map(drop))
+            match load.store(draft).await {
+                Kept::Unfit(error) => confirmation.and(Err(error)),
+                _ => confirmation,
+            }
+        })
     }
 }

@@ -3,82 +3,50 @@
 #![allow(missing_docs)]
 
 mod origin;
-mod store;
 mod types;
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash};
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use serde::Serialize;
+pub use inventory;
 
-pub use self::origin::{Origin, nanos};
-pub use self::store::{Fit, HasEngine, Parts, Store, Whole, element_of, fit};
+pub use self::origin::{Origin, Registration, nanos};
 pub use self::types::*;
-pub use crate::backend::{Erased, Site};
-pub use crate::engine::{Call, Engine, OnTimeout, Returns};
-use crate::engine::{Refresh, Step, Value};
+pub use crate::backend::{AnyCache, Site};
+pub use crate::engine::{Call, Engine, Refresh, Ticket};
+use crate::front::Many;
+pub use crate::front::{Begun, Miss, Reload, Returns, StaleIf, Turns, by_policy};
+pub use crate::handle::store::{Fit, HasEngine, Parts, Store, Whole, element_of, fit};
+pub use crate::key::{Identify, Identity};
 pub use crate::preload::Preload;
-use crate::{Backend, Invalidation};
-
-#[inline(always)]
-pub fn hit<V: Value>(engine: &Engine<V>, key: &impl Serialize, tagger: u32) -> Option<V> {
-    engine.hit(key, tagger, |value, _| Some(value.clone()))
-}
+use crate::{Backend, Invalidation, Value};
 
 #[inline(always)]
 pub fn ok<V, R: Returns<V>>(value: V) -> R {
     R::from_result(Ok(value))
 }
 
-/// A call that found no fresh local copy.
-pub struct Miss<V>(pub Arc<Engine<V>>, pub Call);
-
-/// Boxed, so that the future of a hit stays small.
-pub fn load<V: Value, R: Returns<V>>(
-    Miss(engine, call): Miss<V>,
-    load: impl Future<Output = R>,
-    on_timeout: OnTimeout<R, V>,
-) -> impl Future<Output = R> {
-    Box::pin(async move { engine.get(call, load, on_timeout).await })
+/// The hit that found nothing tells the value's type.
+#[inline]
+pub fn miss<V>(_: Option<V>, engine: &Arc<Engine>, call: Call) -> Miss<V> {
+    Miss::new(engine, call)
 }
 
-/// For a caller that refreshes in the background.
-pub fn begin<V: Value>(Miss(engine, call): Miss<V>) -> impl Future<Output = Begun<V>> {
-    Box::pin(async move {
-        match engine.begin(&call).await {
-            Step::Stale(hit, refresh) => Begun::Stale(hit.value, Box::new(refresh)),
-            step => Begun::Other(Box::new(Rest(engine, step))),
-        }
-    })
-}
-
-pub enum Begun<V: Value> {
-    Stale(V, Box<Refresh<V>>),
-    Other(Box<Rest<V>>),
-}
-
-pub struct Rest<V: Value>(Arc<Engine<V>>, Step<V>);
-
-impl<V: Value> Rest<V> {
-    pub fn load<R: Returns<V>>(
-        self: Box<Self>,
-        load: impl Future<Output = R>,
-    ) -> impl Future<Output = R> {
-        Box::pin(async move {
-            let Self(engine, step) = *self;
-            engine.follow(step, load, None).await
-        })
-    }
+pub fn type_of<V>(_: &V) -> PhantomData<fn() -> V> {
+    PhantomData
 }
 
 pub async fn batch<'a, K, V, S, R, F>(
-    engine: &Arc<Engine<Option<V>>>,
+    engine: &Arc<Engine>,
     ids: &'a [K],
     hit: impl Fn(&'a K) -> Option<Option<V>>,
     call: impl Fn(&'a K) -> Call,
     mut load: impl FnMut(Vec<K>) -> F,
-) -> R
+    stale_if: StaleIf<R::Error>,
+    refreshes_later: bool,
+) -> (R, Option<Reload<K, V, S>>)
 where
     K: Clone + Eq + Hash,
     V: Value,
@@ -87,19 +55,47 @@ where
     F: Future<Output = R>,
 {
     let load = |missing| futures::FutureExt::map(load(missing), R::into_result);
-    R::from_result(engine.get_map(ids, hit, call, load).await)
+    let (many, calls) = Many::look_up(ids, hit, call);
+    match many.complete((engine, calls), load, stale_if, refreshes_later).await {
+        Ok((found, reload)) => (R::from_result(Ok(found)), reload),
+        Err(error) => (R::from_result(Err(error)), None),
+    }
+}
+
+/// Makes a closure take any lifetime, as a bare one with an inferred argument would not.
+#[inline(always)]
+pub fn identifier<F: Fn(&mut Identity)>(identify: F) -> F {
+    identify
+}
+
+/// Likewise for the closures that are given a value or an error.
+#[inline(always)]
+pub fn apply<T, R>(argument: T, rule: impl FnOnce(T) -> R) -> R {
+    rule(argument)
+}
+
+pub fn owned_tags(tags: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
+    tags.into_iter().map(|tag| tag.as_ref().into()).collect()
+}
+
+/// Runs `load` in the background. It is given the turn, to check that its key is still the same there.
+pub fn refresh<F: Future<Output = ()> + Send + 'static>(
+    refresh: Box<Refresh>,
+    load: impl FnOnce(Ticket) -> F + Send + 'static,
+) {
+    refresh.spawn(Box::new(|ticket| Box::pin(load(ticket))));
 }
 
 impl<V: Value> Preload<V> {
     /// The snapshot, unless the caller has more to do than return it.
     #[inline]
     pub fn hit(&self) -> Option<V> {
-        if self.is_missing() { None } else { self.read(V::clone) }
+        if self.is_missing() || self.must_ask_redis() { None } else { self.read(V::clone) }
     }
 
     /// The snapshot, and whether this caller is to rebuild it for Redis.
     pub fn held(&self) -> Option<(V, bool)> {
-        Some((self.read(V::clone)?, self.take_missing()))
+        if self.must_ask_redis() { None } else { Some((self.read(V::clone)?, self.take_missing())) }
     }
 
     pub fn load<R: Returns<V>>(
@@ -113,12 +109,12 @@ impl<V: Value> Preload<V> {
         self: Arc<Self>,
         load: impl Future<Output = R> + Send + 'static,
     ) {
-        tokio::spawn(crate::backend::carry_scope(self.rebuild(load)));
+        self.hub().carried.spawn(Box::pin(self.clone().rebuild(load)));
     }
 }
 
 pub fn key_invalidation<P, S: Store<P>>(store: &S, parts: P) -> Invalidation {
-    store.engine().invalidation(store.call(parts))
+    store.engine().invalidation(store.call(parts, &|_| {}))
 }
 
 pub fn tag_invalidation(tag: &str) -> Invalidation {
@@ -126,15 +122,11 @@ pub fn tag_invalidation(tag: &str) -> Invalidation {
 }
 
 /// A function returns its own result, so a failure here can only be logged.
-pub async fn finish<const N: usize>(invalidations: [Invalidation; N]) {
-    for outcome in futures::future::join_all(invalidations.map(Invalidation::finish)).await {
-        match outcome {
-            Ok(()) => {}
-            // The outage has been logged once already.
-            Err(error @ crate::Error::Unconfirmed(_)) => tracing::debug!(%error),
-            Err(error) => tracing::error!(%error, "#[invalidates] failed"),
-        }
-    }
+pub async fn finish<const N: usize>(invalidations: [Invalidation; N], has_failed: bool) {
+    let finish = async |invalidation: Invalidation| {
+        if has_failed { invalidation.in_doubt().await } else { invalidation.committed().await }
+    };
+    futures::future::join_all(invalidations.map(finish)).await;
 }
 
 /// The compiler's own error names this macro, which is the only way to tell the user the fix.

@@ -1,11 +1,32 @@
 //! How a function and its sibling find the same cache.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use super::{Bytes, Engine, Preload};
-use crate::backend::Owner;
+use super::{Engine, Preload, Shared};
+use crate::codec::Comparison;
+use crate::engine::Blueprint;
+use crate::key::is_plain;
+use crate::policy::Recipe;
+use crate::preload::Format;
+use crate::registry::Owner;
+use crate::value::Functions;
 use crate::{Backend, ConfigError, Policy, Value};
+
+/// Lists a function before `main`, so that every node finds a clash of names, whichever it calls.
+pub struct Registration(pub fn() -> Origin);
+
+inventory::collect!(Registration);
+
+static CONTESTED: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let mut owners = HashMap::<_, HashSet<_>>::new();
+    for origin in inventory::iter::<Registration>().map(|registration| registration.0()) {
+        owners.entry(origin.name()).or_default().insert((origin.path(), origin.place));
+    }
+    owners.into_iter().filter(|(_, owners)| owners.len() > 1).map(|(name, _)| name).collect()
+});
 
 pub struct Origin {
     /// The `type_name` of a function that is nested in the user's, or in its sibling. Unlike
@@ -34,52 +55,69 @@ impl Origin {
                 "is needed in a generic impl, whose types must not share a cache",
             ));
         }
+        if CONTESTED.contains(&self.name()) {
+            return Err(ConfigError::NameTaken { name: self.name() });
+        }
         Ok(Owner::Function(format!("{path} {:?}", self.place)))
     }
 
-    pub fn shared<V: Value>(
+    /// `key` is the name of the type of the key's parts.
+    pub fn shared<V>(
         self,
         backend: &Backend,
         policy: Policy<V>,
-        Bytes(codec): Bytes<V>,
-    ) -> Arc<Engine<V>> {
-        self.engine(backend, |name, owner| backend.engine(name, Some(owner), policy, Some(codec)))
+        key: &str,
+        Shared(mut functions): Shared,
+        compare: Option<Comparison>,
+    ) -> Arc<Engine> {
+        functions.codec.iter_mut().for_each(|codec| codec.compare = compare);
+        self.engine(backend, policy.into_recipe(), key, functions)
     }
 
     pub fn local<V: Value>(
         self,
         backend: &Backend,
         policy: Policy<V>,
-        is_none: fn(&V) -> bool,
-    ) -> Arc<Engine<V>> {
-        self.engine(backend, |name, owner| {
-            backend.engine(name, Some(owner), policy.none_is(is_none), None)
-        })
+        key: &str,
+        is_none: fn(&dyn Any) -> bool,
+    ) -> Arc<Engine> {
+        self.engine(backend, policy.into_recipe(), key, Functions::local::<V>(is_none))
     }
 
-    fn engine<V: Value>(
+    fn engine(
         self,
         backend: &Backend,
-        make: impl FnOnce(&str, Owner) -> Arc<Engine<V>>,
-    ) -> Arc<Engine<V>> {
-        match self.owner() {
-            Ok(owner) => make(&self.name(), owner),
-            Err(fault) => backend.faulty_engine(&self.name(), fault),
-        }
+        recipe: Recipe,
+        key: &str,
+        functions: Functions,
+    ) -> Arc<Engine> {
+        let blueprint = Blueprint {
+            name: self.name().into(),
+            recipe,
+            functions,
+            identifies: !is_plain(key),
+            partition: None,
+        };
+        backend.engine(blueprint, self.owner().map(Some))
     }
 
     pub fn preload<V: Value>(
         self,
         backend: &Backend,
         policy: Policy<V>,
-        Bytes(codec): Bytes<V>,
+        Shared(functions): Shared,
+        compare: Option<Comparison>,
     ) -> Arc<Preload<V>> {
-        match self.owner() {
-            Ok(owner) => {
-                backend.preload(&self.name(), owner, policy.settings().clone(), codec, |_| 1)
-            }
-            Err(fault) => backend.faulty_preload(&self.name(), fault, codec),
-        }
+        let codec = functions.codec.map(|mut codec| {
+            codec.compare = compare;
+            codec
+        });
+        backend.preload(
+            &self.name(),
+            self.owner(),
+            policy.into_recipe().settings,
+            Format::whole(codec),
+        )
     }
 }
 

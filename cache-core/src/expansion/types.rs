@@ -1,5 +1,6 @@
 //! Questions about the user's types, and the errors for wrong answers.
 
+use std::any::Any;
 use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::marker::PhantomData;
@@ -8,7 +9,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::codec::Codec;
+use crate::codec::{Comparison, compare_by_debug, compare_by_eq};
+use crate::value::Functions;
 
 /// Sees through aliases: its inherent items, where they exist, shadow those of [`Otherwise`].
 pub struct Probe<T>(PhantomData<T>);
@@ -17,16 +19,16 @@ impl<T, E> Probe<Result<T, E>> {
     pub const IS_RESULT: bool = true;
 }
 
-impl<T> Probe<Option<T>> {
-    pub fn is_none(value: &Option<T>) -> bool {
-        value.is_none()
+impl<T: 'static> Probe<Option<T>> {
+    pub fn is_none(value: &dyn Any) -> bool {
+        value.downcast_ref().is_some_and(Option::<T>::is_none)
     }
 }
 
 pub trait Otherwise<T> {
     const IS_RESULT: bool = false;
 
-    fn is_none(_: &T) -> bool {
+    fn is_none(_: &dyn Any) -> bool {
         false
     }
 }
@@ -90,6 +92,7 @@ pub trait DoesNotSerialize {
 
 impl<T: ?Sized> DoesNotSerialize for &Maybe<'_, T> {}
 
+#[derive(Hash)]
 pub struct NoKey;
 
 impl Serialize for NoKey {
@@ -108,16 +111,70 @@ pub fn check_value<V: crate::Value>() {}
     note = "derive both, or add `local` to keep the value in the process"
 )]
 pub trait Portable: Sized {
-    const CODEC: fn() -> Bytes<Self>;
+    const FUNCTIONS: fn() -> Shared;
 }
 
-/// How a value becomes bytes.
-pub struct Bytes<V>(pub(crate) Codec<V>);
+/// The functions of a type that can go to Redis.
+pub struct Shared(pub(crate) Functions);
 
 #[diagnostic::do_not_recommend]
-impl<V: Serialize + DeserializeOwned> Portable for V {
-    const CODEC: fn() -> Bytes<V> = || Bytes(Codec::new());
+impl<V: Serialize + DeserializeOwned + crate::Value> Portable for V {
+    const FUNCTIONS: fn() -> Shared = || Shared(Functions::shared::<V>());
 }
+
+/// `(&&&Compare::<V>::NEW).comparison()` is the best comparison that `V` has.
+pub struct Compare<V>(PhantomData<V>);
+
+impl<V> Compare<V> {
+    pub const NEW: Self = Self(PhantomData);
+}
+
+pub trait ComparesByEq {
+    fn comparison(&self) -> Option<Comparison>;
+}
+
+impl<V: PartialEq + 'static> ComparesByEq for &&Compare<V> {
+    fn comparison(&self) -> Option<Comparison> {
+        Some(compare_by_eq::<V>)
+    }
+}
+
+pub trait ComparesByDebug {
+    fn comparison(&self) -> Option<Comparison>;
+}
+
+impl<V: std::fmt::Debug + 'static> ComparesByDebug for &Compare<V> {
+    fn comparison(&self) -> Option<Comparison> {
+        Some(compare_by_debug::<V>)
+    }
+}
+
+pub trait DoesNotCompare {
+    fn comparison(&self) -> Option<Comparison> {
+        None
+    }
+}
+
+impl<V> DoesNotCompare for Compare<V> {}
+
+/// `(&Maybe(&output)).has_failed()` says whether a function's output is an `Err`.
+pub trait IsResult {
+    fn has_failed(&self) -> bool;
+}
+
+impl<T, E> IsResult for Maybe<'_, Result<T, E>> {
+    fn has_failed(&self) -> bool {
+        self.0.is_err()
+    }
+}
+
+pub trait IsNoResult {
+    fn has_failed(&self) -> bool {
+        false
+    }
+}
+
+impl<T> IsNoResult for &Maybe<'_, T> {}
 
 #[diagnostic::on_unimplemented(
     message = "this function can fail with `{Cause}`, which `{Self}` cannot hold",

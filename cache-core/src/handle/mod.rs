@@ -1,6 +1,7 @@
 //! What `NAME_cache()` returns.
 
 mod preload;
+pub(crate) mod store;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -9,15 +10,16 @@ use std::sync::Arc;
 use serde::Serialize;
 
 pub use self::preload::PreloadHandle;
-use crate::engine::{Call, Engine, Value};
-use crate::expansion::{HasEngine, Parts, Store};
-use crate::{Error, Inspection, Invalidation, Stats};
+use self::store::{HasEngine, Parts, Store};
+use crate::engine::{Call, Engine};
+use crate::key::{Hashed, Identify, Identity};
+use crate::{Error, Inspection, Invalidation, Stats, Value};
 
 /// Marks one part of a [`Handle`]'s key as being of type `A`.
 #[derive(Debug)]
 pub struct Part<A: ?Sized>(PhantomData<fn(&A)>);
 
-/// The type of a key part that is generic in the function. Any `Serialize` value stands for it.
+/// The type of a key part that is generic in the function. Any value that is `Serialize` and `Hash` stands for it.
 #[derive(Debug)]
 pub struct AnyKey;
 
@@ -29,6 +31,9 @@ pub struct AnyKey;
 pub trait AsKey<A: ?Sized>: Serialize {
     /// The part, for making tags.
     fn as_key(&self) -> &A;
+
+    #[doc(hidden)]
+    fn identify_generic(&self, _: &mut Identity) {}
 }
 
 macro_rules! as_key {
@@ -62,16 +67,24 @@ where
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: Serialize + ?Sized> AsKey<AnyKey> for T {
+impl<T: Serialize + std::hash::Hash + ?Sized> AsKey<AnyKey> for T {
     fn as_key(&self) -> &AnyKey {
         &AnyKey
+    }
+
+    fn identify_generic(&self, identity: &mut Identity) {
+        identity.add_generic::<T, Hashed>(self);
     }
 }
 
 /// The parts of a key, as a tuple of [`Part`]s.
 pub trait KeyParts {
     /// Adds the key's tags to a call.
+    #[doc(hidden)]
     type Tagger: Copy + Send + Sync;
+    /// Writes the identity of the parts that are not generic.
+    #[doc(hidden)]
+    type Identifier: Copy + Send + Sync;
 }
 
 /// The cache of a `#[cached]` function.
@@ -79,15 +92,17 @@ pub trait KeyParts {
 /// `invalidate`, `invalidate_on_drop`, `put` and `inspect` take the parts of the key, in order, and
 /// behave as on [`Cache`](crate::Cache).
 pub struct Handle<K: KeyParts, V> {
-    engine: Arc<Engine<V>>,
+    engine: Arc<Engine>,
     tagger: u32,
     tag: K::Tagger,
+    identify: K::Identifier,
+    value: PhantomData<fn(V) -> V>,
 }
 
 impl<K: KeyParts, V> Handle<K, V> {
     #[doc(hidden)]
-    pub fn new(engine: Arc<Engine<V>>, tagger: u32, tag: K::Tagger) -> Self {
-        Self { engine, tagger, tag }
+    pub fn new(engine: Arc<Engine>, tagger: u32, tag: K::Tagger, identify: K::Identifier) -> Self {
+        Self { engine, tagger, tag, identify, value: PhantomData }
     }
 
     #[doc(hidden)]
@@ -116,7 +131,7 @@ impl<K: KeyParts, V: Value> Handle<K, V> {
 impl<K: KeyParts, V: Value> HasEngine for Handle<K, V> {
     type Value = V;
 
-    fn engine(&self) -> &Arc<Engine<V>> {
+    fn engine(&self) -> &Arc<Engine> {
         &self.engine
     }
 
@@ -129,17 +144,25 @@ macro_rules! handle {
     ($(#[$attr:meta])* $($arg:ident: $given:ident as $part:ident),*) => {
         impl<$($part: ?Sized),*> KeyParts for ($(Part<$part>,)*) {
             type Tagger = fn(Call $(, &$part)*) -> Call;
+            type Identifier = fn(&mut Identity $(, &$part)*);
         }
 
         impl<$($part: ?Sized, $given: AsKey<$part> + ?Sized,)* V: Value> Store<($(&$given,)*)> for Handle<($(Part<$part>,)*), V> {
-            fn call(&self, ($($arg,)*): ($(&$given,)*)) -> Call {
-                (self.tag)(Call::new(&Parts(($($arg,)*))) $(, $arg.as_key())*)
+            fn call(&self, ($($arg,)*): ($(&$given,)*), identify: Identify<'_>) -> Call {
+                (self.tag)(self.engine.call(&Parts(($($arg,)*)), identify) $(, $arg.as_key())*)
             }
         }
 
         $(#[$attr])*
         #[allow(clippy::too_many_arguments)]
         impl<$($part: ?Sized,)* V: Value> Handle<($(Part<$part>,)*), V> {
+            fn call_for(&self $(, $arg: &impl AsKey<$part>)*) -> Call {
+                self.call(($($arg,)*), &|identity| {
+                    (self.identify)(identity $(, $arg.as_key())*);
+                    $($arg.identify_generic(identity);)*
+                })
+            }
+
             /// Drops the key's entry on every node.
             pub async fn invalidate(&self $(, $arg: impl AsKey<$part>)*) -> Result<(), Error> {
                 self.invalidate_on_drop($($arg),*).finish().await
@@ -152,13 +175,13 @@ macro_rules! handle {
 
             /// Invalidates the key, and keeps `value` for it unless the policy declines that.
             pub async fn put(&self, $($arg: impl AsKey<$part>,)* value: V) -> Result<(), Error> {
-                let call = self.call(($(&$arg,)*));
-                self.engine.put(call, value).await
+                let put = self.engine.put(self.call_for($(&$arg),*), &value);
+                put.await
             }
 
             /// Where the key's value is, how old it is, and who is loading it.
             pub async fn inspect(&self $(, $arg: impl AsKey<$part>)*) -> Result<Inspection, Error> {
-                let call = self.call(($(&$arg,)*));
+                let call = self.call_for($(&$arg),*);
                 self.engine.inspect(call).await
             }
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 
 use super::for_each_arity;
-use crate::engine::{Returns, Value};
-use crate::expansion::Whole;
+use super::store::Whole;
+use crate::front::Returns;
 use crate::preload::Preload;
-use crate::{Error, Invalidation, LoadError, Stats};
+use crate::{Error, Invalidation, LoadError, Stats, Value};
 
 /// The value of a `#[cached(strategy = "preload")]` function, which takes `Args` and returns `R`.
 pub struct PreloadHandle<'a, Args, R, V> {
@@ -45,7 +45,7 @@ impl<Args, R, V: Value> Whole for PreloadHandle<'_, Args, R, V> {
     }
 
     fn tag_invalidation(&self, tag: &str) -> Invalidation {
-        self.preload.hub().tag_invalidation(tag)
+        Invalidation::of_tag(self.preload.hub(), tag)
     }
 }
 

@@ -36,6 +36,8 @@ pub(super) mod kind {
     pub const SEQ: u8 = 13;
     pub const MAP: u8 = 14;
     pub const END: u8 = 15;
+    /// Starts a key that has an identity, and holds the length of its address. It is never stored.
+    pub const IDENTITY: u8 = 16;
 }
 
 /// A header holds the numbers below this.
@@ -64,7 +66,43 @@ pub(crate) trait Sink {
     }
 
     /// Sorts the items that begin at `starts`. The last one runs to the end.
-    fn sort(&mut self, _starts: &[usize]) {}
+    fn sort(&mut self, _starts: &[usize], _order_is_chance: bool) {}
+
+    /// May take a string or some bytes whole, in place of their words.
+    #[inline(always)]
+    fn takes_whole(&mut self, _bytes: &[u8]) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn note(&mut self, _: Note) {}
+
+    /// Lets it see only every nth item of a sequence of this length, each standing for n.
+    #[inline(always)]
+    fn sample(&mut self, _len: usize) -> usize {
+        1
+    }
+}
+
+/// What a [`Sink`] for values learns besides the words.
+#[derive(Clone, Copy)]
+pub(crate) enum Note {
+    /// The next item takes this many bytes in place.
+    Item(usize),
+    /// A number, a flag or a `None` takes about this many.
+    Number(usize),
+    /// A string or some bytes take this many on the heap.
+    Heap(usize),
+    /// A struct starts. A variant has no name here, since a deserializer is not told it.
+    Struct(&'static str),
+    Field(&'static str),
+    /// `skip_serializing_if` has left out this field.
+    SkippedField(&'static str),
+    StructEnd,
+    /// A map of unknown length starts, as for a struct with `flatten`.
+    OpenMap,
+    /// The sequence that was sampled at this rate has ended.
+    SampleEnd(usize),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -101,6 +139,12 @@ impl<S: Sink> Encoder<S> {
     #[inline(always)]
     pub(super) fn bytes(&mut self, kind: u8, bytes: &[u8]) {
         self.header(kind, bytes.len() as u64);
+        if kind != kind::NAME {
+            self.0.note(Note::Heap(bytes.len()));
+        }
+        if self.0.takes_whole(bytes) {
+            return;
+        }
         let (words, tail) = bytes.as_chunks::<8>();
         self.0.extend(words);
         if !tail.is_empty() {
@@ -115,6 +159,7 @@ impl<S: Sink> Encoder<S> {
     #[inline(always)]
     fn width(&mut self, bytes: usize, signed: bool) {
         if !S::IS_KEY {
+            self.0.note(Note::Number(bytes));
             self.header(kind::UNIT, 2 * bytes as u64 + u64::from(signed));
         }
     }
@@ -137,9 +182,15 @@ impl<S: Sink> Encoder<S> {
         Ok(())
     }
 
-    fn unordered(&mut self, kind: u8) -> Unordered<'_, S> {
+    fn unordered(&mut self, kind: u8, order_is_chance: bool) -> Unordered<'_, S> {
         self.header(kind, 0);
-        Unordered { encoder: self, starts: SmallVec::new() }
+        Unordered { encoder: self, starts: SmallVec::new(), order_is_chance }
+    }
+
+    #[inline(always)]
+    pub(crate) fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        self.0.note(Note::Item(size_of_val(value)));
+        value.serialize(self)
     }
 }
 
@@ -156,11 +207,12 @@ fn short_word(bytes: &[u8]) -> u64 {
     }
 }
 
-/// Serde presents a hash set as a plain sequence; only its type's name gives it away.
+/// Serde presents a hash set as a plain sequence, and a hash map like an ordered one. Only the name
+/// of the type gives them away.
 fn has_no_order<Collection>() -> bool {
     let name = std::any::type_name::<Collection>();
     let outer = name.split_once('<').map_or(name, |(outer, _)| outer);
-    outer.ends_with("HashSet") || outer.ends_with("BinaryHeap")
+    ["HashSet", "HashMap", "BinaryHeap"].iter().any(|name| outer.ends_with(name))
 }
 
 macro_rules! widen {
@@ -212,6 +264,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
     }
 
     fn serialize_f64(self, n: f64) -> Done {
+        self.0.note(Note::Number(8));
         self.header(kind::FLOAT, 0);
         self.0.push(if n.is_nan() { f64::NAN } else { n }.to_bits());
         Ok(())
@@ -219,6 +272,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
 
     #[inline(always)]
     fn serialize_bool(self, flag: bool) -> Done {
+        self.0.note(Note::Number(1));
         self.header(kind::BOOL, flag.into());
         Ok(())
     }
@@ -248,12 +302,13 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
 
     #[inline(always)]
     fn serialize_none(self) -> Done {
+        self.0.note(Note::Number(8));
         self.open(kind::NONE).map(drop)
     }
 
     #[inline(always)]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
-        value.serialize(self.open(kind::SOME)?)
+        self.open(kind::SOME)?.item(value)
     }
 
     #[inline(always)]
@@ -302,16 +357,32 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Done {
         if S::IS_KEY && has_no_order::<I>() {
-            let mut set = self.unordered(kind::SEQ);
+            let mut set = self.unordered(kind::SEQ, true);
             items
                 .into_iter()
                 .try_for_each(|item| ser::SerializeMap::serialize_key(&mut set, &item))?;
             ser::SerializeMap::end(set)
         } else {
             self.open(kind::SEQ)?;
-            items.into_iter().try_for_each(|item| item.serialize(&mut *self))?;
+            let mut items = items.into_iter();
+            let rate = self.0.sample(items.size_hint().0);
+            while let Some(item) = items.nth(rate - 1) {
+                self.item(&item)?;
+            }
+            self.0.note(Note::SampleEnd(rate));
             self.close()
         }
+    }
+
+    fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
+        self,
+        pairs: I,
+    ) -> Done {
+        let mut map = self.unordered(kind::MAP, S::IS_KEY && has_no_order::<I>());
+        for (key, value) in pairs {
+            ser::SerializeMap::serialize_entry(&mut map, &key, &value)?;
+        }
+        ser::SerializeMap::end(map)
     }
 
     #[inline(always)]
@@ -338,12 +409,16 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         self.serialize_tuple(len)
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Unordered<'a, S>, EncodeError> {
-        Ok(self.unordered(kind::MAP))
+    fn serialize_map(self, len: Option<usize>) -> Result<Unordered<'a, S>, EncodeError> {
+        if len.is_none() {
+            self.0.note(Note::OpenMap);
+        }
+        Ok(self.unordered(kind::MAP, false))
     }
 
     #[inline(always)]
     fn serialize_struct(self, name: &'static str, len: usize) -> Result<Self, EncodeError> {
+        self.0.note(Note::Struct(name));
         self.serialize_tuple_struct(name, len)
     }
 
@@ -355,6 +430,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
         variant: &'static str,
         len: usize,
     ) -> Result<Self, EncodeError> {
+        self.0.note(Note::Struct(""));
         self.serialize_tuple_variant(name, index, variant, len)
     }
 }
@@ -367,12 +443,21 @@ macro_rules! in_order {
 
             #[inline(always)]
             fn $method<T: Serialize + ?Sized>(&mut self, $($field: &'static str,)? value: &T) -> Done {
-                $(self.name($field);)?
-                value.serialize(&mut **self)
+                $(self.0.note(Note::Field($field)); self.name($field);)?
+                self.item(value)
             }
+
+            $(
+                #[inline(always)]
+                fn skip_field(&mut self, $field: &'static str) -> Done {
+                    self.0.note(Note::SkippedField($field));
+                    Ok(())
+                }
+            )?
 
             #[inline(always)]
             fn end(self) -> Done {
+                $(let _ = stringify!($field); self.0.note(Note::StructEnd);)?
                 self.close()
             }
         }
@@ -392,6 +477,7 @@ in_order! {
 pub(crate) struct Unordered<'a, S> {
     encoder: &'a mut Encoder<S>,
     starts: SmallVec<[usize; 32]>,
+    order_is_chance: bool,
 }
 
 impl<S: Sink> ser::SerializeMap for Unordered<'_, S> {
@@ -402,15 +488,15 @@ impl<S: Sink> ser::SerializeMap for Unordered<'_, S> {
         if S::IS_KEY {
             self.starts.push(self.encoder.0.position());
         }
-        key.serialize(&mut *self.encoder)
+        self.encoder.item(key)
     }
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        value.serialize(&mut *self.encoder)
+        self.encoder.item(value)
     }
 
     fn end(self) -> Done {
-        self.encoder.0.sort(&self.starts);
+        self.encoder.0.sort(&self.starts, self.order_is_chance);
         self.encoder.close()
     }
 }

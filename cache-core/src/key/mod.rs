@@ -1,6 +1,10 @@
 //! Keys: one canonical form for the local tier, for Redis and for notices.
+//!
+//! A key's *address* is what serde sees of it. That is the same in every build, so invalidations go
+//! by it. Its *identity* is what its `Hash` writes, which tells apart keys that serde cannot.
 
 pub(crate) mod canonical;
+mod identity;
 mod lookup;
 mod parse;
 mod secret;
@@ -10,54 +14,69 @@ mod tests;
 mod text;
 
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
-use std::num::NonZeroU64;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
 use smallvec::SmallVec;
 
 use self::canonical::{EncodeError, Encoder, Sink, kind};
+pub use self::identity::{BySerde, Hashed, Identify, Identity, KeyPart, is_plain};
 pub use self::lookup::Lookup;
 pub use self::secret::Secret;
 pub(crate) use self::short::Short;
 use crate::Error;
-use crate::glance::{Glance, glance};
+use crate::simple::{Simple, as_simple};
 
 /// A key is built on the stack up to this length, 1 KiB. A longer one becomes its digest.
 const MAX_WORDS: usize = 128;
 
-pub(crate) type Buffer = SmallVec<[u64; MAX_WORDS]>;
+/// Where a key of any length is built.
+pub(crate) struct Buffer {
+    words: SmallVec<[u64; 2 * MAX_WORDS]>,
+    /// How the items of ordered maps stood before they were sorted. It is part of the identity.
+    order: Vec<u64>,
+}
+
+impl Buffer {
+    fn new() -> Self {
+        Self { words: SmallVec::new(), order: Vec::new() }
+    }
+}
 
 impl Sink for Buffer {
     const IS_KEY: bool = true;
 
     #[inline(always)]
     fn push(&mut self, word: u64) {
-        SmallVec::push(self, word);
+        self.words.push(word);
     }
 
     #[inline]
     fn extend(&mut self, words: &[[u8; 8]]) {
-        Extend::extend(self, words.iter().map(|word| u64::from_le_bytes(*word)));
+        self.words.extend(words.iter().map(|word| u64::from_le_bytes(*word)));
     }
 
     fn position(&self) -> usize {
-        self.len()
+        self.words.len()
     }
 
-    fn sort(&mut self, starts: &[usize]) {
+    fn sort(&mut self, starts: &[usize], order_is_chance: bool) {
         let Some(&first) = starts.first() else { return };
-        let unsorted = Buffer::from_slice(&self[first..]);
-        let ends = starts[1..].iter().copied().chain([self.len()]);
-        let mut items: SmallVec<[&[u64]; 32]> = starts
-            .iter()
-            .zip(ends)
-            .map(|(start, end)| &unsorted[start - first..end - first])
-            .collect();
-        items.sort_unstable();
-        self.truncate(first);
-        for item in items {
-            self.extend_from_slice(item);
+        let unsorted = SmallVec::<[u64; MAX_WORDS]>::from_slice(&self.words[first..]);
+        let ends = starts[1..].iter().copied().chain([self.words.len()]);
+        let items =
+            starts.iter().zip(ends).map(|(start, end)| &unsorted[start - first..end - first]);
+        let mut items: SmallVec<[(&[u64], u64); 32]> = items.zip(0..).collect();
+        if !items.is_sorted() {
+            items.sort_unstable();
+            if !order_is_chance {
+                self.order.push(first as u64);
+                self.order.extend(items.iter().map(|(_, position)| position));
+            }
+        }
+        self.words.truncate(first);
+        for (item, _) in items {
+            self.words.extend_from_slice(item);
         }
     }
 }
@@ -65,101 +84,81 @@ impl Sink for Buffer {
 /// A borrowed key, with its hash.
 #[derive(Clone, Copy)]
 pub(crate) struct KeyRef<'a> {
-    hash: u64,
-    words: &'a [u64],
+    pub(crate) hash: u64,
+    pub(crate) words: &'a [u64],
 }
 
 impl<'a> KeyRef<'a> {
-    /// Lends the canonical form of `parts` to `then`.
-    #[inline(always)]
-    pub(crate) fn encode<Q: Serialize + ?Sized, R>(
+    #[inline(never)]
+    fn encode<Q: Serialize + ?Sized>(
         parts: &Q,
-        then: impl FnOnce(KeyRef<'_>) -> R,
-    ) -> Result<R, EncodeError> {
-        let mut encoder = Encoder(Buffer::new());
-        parts.serialize(&mut encoder)?;
-        Ok(then(KeyRef::finish(&mut encoder)))
+        identify: Option<Identify<'_>>,
+        encoder: &'a mut Encoder<Buffer>,
+    ) -> Result<Self, EncodeError> {
+        parts.serialize(&mut *encoder)?;
+        Ok(Self::finish(encoder, identify))
     }
 
-    #[inline(always)]
-    fn finish(encoder: &'a mut Encoder<Buffer>) -> Self {
-        if encoder.0.len() > MAX_WORDS {
-            shorten(encoder);
+    fn finish(encoder: &'a mut Encoder<Buffer>, identify: Option<Identify<'_>>) -> Self {
+        if encoder.0.words.len() > MAX_WORDS {
+            let digest = digest(&encoder.0.words);
+            encoder.0.words.clear();
+            encoder.bytes(kind::DIGEST, digest.as_bytes());
         }
-        Self::from_words(&encoder.0)
-    }
-
-    pub(crate) fn digest(self) -> [u8; 32] {
-        digest(self.words).into()
+        let Buffer { words, order } = &mut encoder.0;
+        if let Some(identify) = identify {
+            let mut identity = Identity::of(identify);
+            identity.0.extend_from_slice(order);
+            if identity.0.len() > MAX_WORDS {
+                identity.0 = Identity::digest(&identity.0).into_iter().collect();
+            }
+            if !identity.0.is_empty() {
+                words.insert(0, canonical::header(kind::IDENTITY, words.len() as u64));
+                words.extend_from_slice(&identity.0);
+            }
+        }
+        Self::from_words(words)
     }
 
     #[inline(always)]
     pub(crate) fn from_words(words: &'a [u64]) -> Self {
         let mut hasher = SEED.build_hasher();
-        u64::hash_slice(words, &mut hasher);
+        match words {
+            [word] => hasher.write_u64(*word),
+            _ => u64::hash_slice(words, &mut hasher),
+        }
         Self { hash: hasher.finish(), words }
     }
 
-    /// The key as a plain value, if it is one word, as most ids are.
-    #[inline(always)]
-    pub(crate) fn as_word(self) -> Option<Word> {
-        let &[word] = self.words else { return None };
-        Some(Word { hash: self.hash, word: NonZeroU64::new(!word)? })
-    }
-
     pub(crate) fn to_key(self) -> Key {
-        Key { hash: self.hash, words: SmallVec::from_slice(self.words) }
+        let words = match self.words {
+            [word] => Words::One(*word),
+            words => Words::Many(words.into()),
+        };
+        Key { hash: self.hash, words }
     }
 }
 
-impl PartialEq for KeyRef<'_> {
-    #[inline(always)]
-    fn eq(&self, other: &Self) -> bool {
-        if self.words.len() > 8 {
-            return self.words == other.words;
-        }
-        // For a few words, this loop beats the call to `memcmp`.
-        self.words.len() == other.words.len()
-            && self.words.iter().zip(other.words).all(|(a, b)| a == b)
-    }
+/// A key of one word, as most ids are.
+#[derive(Clone, Copy)]
+pub(crate) struct OneWord {
+    pub(crate) hash: u64,
+    pub(crate) word: u64,
 }
 
-impl Hash for KeyRef<'_> {
-    #[inline(always)]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
-    }
-}
-
-/// A key of one word.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Word {
-    hash: u64,
-    /// The complement, since no header has every bit set.
-    pub(crate) word: NonZeroU64,
-}
-
-impl Word {
+impl OneWord {
     /// The key of an integer that fits a header, found without a buffer.
     #[inline(always)]
     pub(crate) fn of<Q: Serialize + ?Sized>(key: &Q) -> Option<Self> {
-        let Glance::Natural(n @ ..canonical::SMALL) = glance(key)? else { return None };
-        KeyRef::from_words(&[canonical::header(kind::UINT, n)]).as_word()
+        let Simple::Natural(n @ ..canonical::SMALL) = as_simple(key)? else { return None };
+        let word = canonical::header(kind::UINT, n);
+        Some(Self { hash: KeyRef::from_words(&[word]).hash, word })
     }
-}
 
-impl Hash for Word {
     #[inline(always)]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
+    pub(crate) fn to_key(self) -> Key {
+        Key { hash: self.hash, words: Words::One(self.word) }
     }
-}
-
-#[cold]
-fn shorten(encoder: &mut Encoder<Buffer>) {
-    let digest = digest(&encoder.0);
-    encoder.0.clear();
-    encoder.bytes(kind::DIGEST, digest.as_bytes());
 }
 
 fn digest(words: &[u64]) -> blake3::Hash {
@@ -168,38 +167,112 @@ fn digest(words: &[u64]) -> blake3::Hash {
     blake3::hash(bytes.as_flattened())
 }
 
+/// The words of a key: its address, or a header, its address and its identity.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Words {
+    One(u64),
+    Many(Arc<[u64]>),
+}
+
+impl Words {
+    #[inline(always)]
+    pub(crate) fn as_slice(&self) -> &[u64] {
+        match self {
+            Self::One(word) => std::slice::from_ref(word),
+            Self::Many(words) => words,
+        }
+    }
+
+    /// The address, and the identity if there is one.
+    #[inline]
+    pub(crate) fn split(&self) -> (&[u64], Option<&[u64]>) {
+        if let [header, rest @ ..] = self.as_slice()
+            && *header as u8 == kind::IDENTITY
+            && let Some((address, identity)) = rest.split_at_checked((header >> 8) as usize)
+        {
+            return (address, Some(identity));
+        }
+        (self.as_slice(), None)
+    }
+}
+
 /// An owned key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
-    hash: u64,
-    words: SmallVec<[u64; 8]>,
+    pub(crate) hash: u64,
+    pub(crate) words: Words,
 }
 
 impl Key {
-    pub(crate) fn encode<Q: Serialize + ?Sized>(parts: &Q) -> Result<Self, Error> {
-        KeyRef::encode(parts, |key| key.to_key())
-            .map_err(|error| Error::Key(error.to_string().into()))
+    #[inline]
+    pub(crate) fn encode<Q: Serialize + ?Sized>(
+        parts: &Q,
+        identify: Option<Identify<'_>>,
+    ) -> Result<Self, Error> {
+        match OneWord::of(parts) {
+            Some(word) if identify.is_none() => Ok(word.to_key()),
+            _ => Self::encode_long(parts, identify),
+        }
+    }
+
+    #[inline(never)]
+    fn encode_long<Q: Serialize + ?Sized>(
+        parts: &Q,
+        identify: Option<Identify<'_>>,
+    ) -> Result<Self, Error> {
+        match KeyRef::encode(parts, identify, &mut Encoder(Buffer::new())) {
+            Ok(key) => Ok(key.to_key()),
+            Err(error) => Err(Error::Key(error.to_string().into())),
+        }
     }
 
     pub(crate) fn of_text(text: &str) -> Self {
         let mut encoder = Encoder(Buffer::new());
         encoder.bytes(kind::STR, text.as_bytes());
-        KeyRef::finish(&mut encoder).to_key()
+        KeyRef::finish(&mut encoder, None).to_key()
+    }
+
+    /// A key that nothing serializes to. It stands for every key.
+    pub(crate) fn any() -> Self {
+        KeyRef::from_words(&[kind::END.into()]).to_key()
     }
 
     #[inline(always)]
     pub(crate) fn borrowed(&self) -> KeyRef<'_> {
-        KeyRef { hash: self.hash, words: &self.words }
+        KeyRef { hash: self.hash, words: self.words.as_slice() }
     }
 
-    #[inline(always)]
-    pub(crate) fn hash(&self) -> u64 {
-        self.hash
+    pub(crate) fn address_words(&self) -> &[u64] {
+        self.words.split().0
     }
 
-    pub(crate) fn words(&self) -> &[u64] {
-        &self.words
+    /// The key without its identity.
+    pub(crate) fn address(&self) -> Self {
+        match self.words.split() {
+            (address, Some(_)) => KeyRef::from_words(address).to_key(),
+            (_, None) => self.clone(),
+        }
     }
+
+    #[inline]
+    pub(crate) fn address_hash(&self) -> u64 {
+        match self.words.split() {
+            (address, Some(_)) => KeyRef::from_words(address).hash,
+            (_, None) => self.hash,
+        }
+    }
+
+    pub(crate) fn identity(&self) -> Option<blake3::Hash> {
+        self.words.split().1.map(digest)
+    }
+}
+
+/// A cryptographic digest of a value's address and identity.
+pub(crate) fn digest_of<Q: Serialize + ?Sized>(
+    value: &Q,
+    identify: Option<Identify<'_>>,
+) -> Option<[u8; 32]> {
+    Some(digest(KeyRef::encode(value, identify, &mut Encoder(Buffer::new())).ok()?.words).into())
 }
 
 impl Hash for Key {
@@ -240,7 +313,7 @@ impl Hasher for PassThrough {
 /// A notice names a key by its words.
 impl Serialize for Key {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.words().serialize(serializer)
+        self.address_words().serialize(serializer)
     }
 }
 

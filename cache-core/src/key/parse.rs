@@ -15,7 +15,7 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self, Error> {
         let mut encoder = Encoder(Buffer::new());
         match item(text, &mut encoder, 0) {
-            Some(rest) if rest.trim().is_empty() => Ok(KeyRef::finish(&mut encoder).to_key()),
+            Some(rest) if rest.trim().is_empty() => Ok(KeyRef::finish(&mut encoder, None).to_key()),
             _ => Err(Error::Key("write it like `7`, `'text'`, `('acme',3)` or `UserId=7`".into())),
         }
     }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::canonical::{Encoder, Sink};
-use super::{Buffer, KeyRef};
+use super::{Buffer, Identify, Identity, KeyRef, kind};
 
 const WORDS: usize = 32;
 
@@ -38,7 +38,7 @@ impl Sink for Words {
     }
 
     /// Maps and sets are left to the long buffer.
-    fn sort(&mut self, _: &[usize]) {
+    fn sort(&mut self, _: &[usize], _: bool) {
         self.len += WORDS + 1;
     }
 }
@@ -46,7 +46,8 @@ impl Sink for Words {
 impl Short {
     #[inline(always)]
     pub(crate) fn new() -> Self {
-        Self(Encoder(Words { words: [0; WORDS], len: 0 }))
+        // The first word is kept free for the header of an identity.
+        Self(Encoder(Words { words: [0; WORDS], len: 1 }))
     }
 
     /// The key's canonical form, here or else in `long`. `None` if it cannot be serialized.
@@ -54,22 +55,26 @@ impl Short {
     pub(crate) fn encode<'a, Q: Serialize + ?Sized>(
         &'a mut self,
         key: &Q,
+        identify: Option<Identify<'_>>,
         long: &'a mut Option<Encoder<Buffer>>,
     ) -> Option<KeyRef<'a>> {
         key.serialize(&mut self.0).ok()?;
-        match self.0.0.words.get(..self.0.0.len) {
+        let start = identify.map_or(1, |identify| self.0.0.add_identity(identify));
+        match self.0.0.words.get(start..self.0.0.len) {
             Some(words) => Some(KeyRef::from_words(words)),
-            None => encode_long(key, long),
+            None => KeyRef::encode(key, identify, long.insert(Encoder(Buffer::new()))).ok(),
         }
     }
 }
 
-#[inline(never)]
-fn encode_long<'a, Q: Serialize + ?Sized>(
-    key: &Q,
-    long: &'a mut Option<Encoder<Buffer>>,
-) -> Option<KeyRef<'a>> {
-    let encoder = long.insert(Encoder(Buffer::new()));
-    key.serialize(&mut *encoder).ok()?;
-    Some(KeyRef::finish(encoder))
+impl Words {
+    /// Says where the key now starts.
+    fn add_identity(&mut self, identify: Identify<'_>) -> usize {
+        let identity = Identity::of(identify);
+        self.words[0] = super::canonical::header(kind::IDENTITY, self.len as u64 - 1);
+        for word in &identity.0 {
+            self.push(*word);
+        }
+        usize::from(identity.0.is_empty())
+    }
 }

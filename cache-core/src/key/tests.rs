@@ -5,9 +5,9 @@ use serde::Serialize;
 use super::{Key, Secret};
 
 fn key(parts: impl Serialize) -> Key {
-    let key = Key::encode(&parts).unwrap();
-    assert_eq!(super::Short::new().encode(&parts, &mut None).unwrap().to_key(), key);
-    assert!(super::Word::of(&parts).is_none_or(|word| Some(word) == key.borrowed().as_word()));
+    let key = Key::encode(&parts, None).unwrap();
+    assert_eq!(super::Short::new().encode(&parts, None, &mut None).unwrap().to_key(), key);
+    assert!(super::OneWord::of(&parts).is_none_or(|word| word.to_key() == key));
     key
 }
 
@@ -123,7 +123,7 @@ fn look_alikes_stay_apart() {
 #[test]
 fn the_stored_forms_are_pinned() {
     let map = HashMap::from([("b", -2), ("a", 1)]);
-    assert_eq!(key(&map).words(), [0x0e, 0x106, 0x61, 0x100, 0x106, 0x62, 0x101, 0x0f]);
+    assert_eq!(key(&map).address_words(), [0x0e, 0x106, 0x61, 0x100, 0x106, 0x62, 0x101, 0x0f]);
     assert_eq!(key(&map).to_string(), "map('a',1,'b',-2)");
     assert_eq!(
         key(("a b", Some(u64::MAX), UserId(7))).to_string(),

@@ -25,17 +25,17 @@ impl Key {
     /// The text, however long it is.
     pub(crate) fn full_text(&self) -> String {
         let mut text = String::new();
-        let _ = write_words(&self.words, &mut text);
+        let _ = write_words(self.address_words(), &mut text);
         text
     }
 
     /// Appends a text that no other key has.
     pub(crate) fn write_text(&self, out: &mut String) {
         let start = out.len();
-        if write_words(&self.words, out).is_err() || out.len() - start > MAX_LEN {
+        if write_words(self.address_words(), out).is_err() || out.len() - start > MAX_LEN {
             out.truncate(start);
             out.push('~');
-            out.push_str(&digest(&self.words).to_hex());
+            out.push_str(&digest(self.address_words()).to_hex());
         }
     }
 }

@@ -28,11 +28,11 @@ type Hasher = foldhash::fast::RandomState;
 
 pub(super) struct FleetLedger {
     pub(super) remote: Arc<Remote>,
-    desks: Mutex<HashMap<Arc<str>, Desk, Hasher>>,
+    backlogs: Mutex<HashMap<Arc<str>, Backlog, Hasher>>,
 }
 
 /// One limit's claims on this node.
-struct Desk {
+struct Backlog {
     claims: HashMap<PermitId, Arc<Claim>, Hasher>,
     todo: VecDeque<(Arc<Claim>, Option<Op>)>,
     renew_at: Instant,
@@ -41,7 +41,7 @@ struct Desk {
     watchers: Vec<oneshot::Sender<()>>,
 }
 
-impl Desk {
+impl Backlog {
     /// Without an operation, the claim's status decides on one when its turn comes.
     fn push(&mut self, claim: Arc<Claim>, op: Option<Op>) {
         self.todo.push_back((claim, op));
@@ -82,26 +82,26 @@ impl Desk {
 
 impl FleetLedger {
     pub(super) fn new(remote: &Arc<Remote>) -> Arc<Self> {
-        let ledger = Arc::new(Self { remote: remote.clone(), desks: Mutex::default() });
+        let ledger = Arc::new(Self { remote: remote.clone(), backlogs: Mutex::default() });
         remote.node.listen(Topic::Permits, Arc::downgrade(&ledger) as Weak<Self>);
         ledger
     }
 
     pub(super) fn ask(self: &Arc<Self>, claim: &Arc<Claim>) {
-        if let Some(error) = self.remote.link.outage() {
+        if let Some(error) = self.remote.link.outage_at(&claim.limit) {
             return claim.end(LimitError::Unavailable(error));
         }
-        let mut clerk = None;
-        let mut desks = self.desks.lock();
-        let desk = desks.entry(claim.limit.clone()).or_insert_with(|| {
+        let mut sender = None;
+        let mut backlogs = self.backlogs.lock();
+        let backlog = backlogs.entry(claim.limit.clone()).or_insert_with(|| {
             let bell = Arc::new(Notify::new());
-            clerk = Some(Clerk {
+            sender = Some(Sender {
                 ledger: self.clone(),
                 limit: claim.limit.clone(),
                 bell: bell.clone(),
                 retired: false,
             });
-            Desk {
+            Backlog {
                 claims: HashMap::default(),
                 todo: VecDeque::new(),
                 renew_at: Instant::NEVER,
@@ -109,45 +109,49 @@ impl FleetLedger {
                 watchers: Vec::new(),
             }
         });
-        desk.claims.insert(claim.id, claim.clone());
-        desk.push(claim.clone(), None);
-        drop(desks);
-        if let Some(clerk) = clerk {
-            self.remote.spawn(clerk.serve());
+        backlog.claims.insert(claim.id, claim.clone());
+        backlog.push(claim.clone(), None);
+        drop(backlogs);
+        if let Some(sender) = sender {
+            self.remote.spawn(sender.serve());
         }
     }
 
     pub(super) fn release(&self, claim: &Claim) {
-        let mut desks = self.desks.lock();
-        if let Some(desk) = desks.get_mut(&claim.limit)
-            && let Some(claim) = desk.claims.remove(&claim.id)
+        let mut backlogs = self.backlogs.lock();
+        if let Some(backlog) = backlogs.get_mut(&claim.limit)
+            && let Some(claim) = backlog.claims.remove(&claim.id)
         {
             let held = matches!(claim.status(Instant::LONG_AGO), Status::Held { .. });
-            desk.push(claim, Some(if held { Op::Release } else { Op::Withdraw }));
+            backlog.push(claim, Some(if held { Op::Release } else { Op::Withdraw }));
         }
     }
 
     /// Returns once Redis knows of the permits that this node has dropped so far.
     pub(super) async fn caught_up(&self, limit: &str) {
         let (watcher, done) = oneshot::channel();
-        self.desks.lock().get_mut(limit).into_iter().zip([watcher]).for_each(|(desk, watcher)| {
-            desk.watchers.push(watcher);
-            desk.bell.notify_one();
-        });
+        self.backlogs.lock().get_mut(limit).into_iter().zip([watcher]).for_each(
+            |(backlog, watcher)| {
+                backlog.watchers.push(watcher);
+                backlog.bell.notify_one();
+            },
+        );
         let _ = tokio::time::timeout(2 * self.remote.link.timeout, done).await;
     }
 
     pub(super) fn visit(&self, visit: &mut impl FnMut(&str, Terms)) {
-        for claim in self.desks.lock().values().filter_map(|desk| desk.claims.values().next()) {
+        for claim in
+            self.backlogs.lock().values().filter_map(|backlog| backlog.claims.values().next())
+        {
             visit(&claim.limit, claim.terms);
         }
     }
 
     pub(super) fn release_all(&self) {
-        for desk in self.desks.lock().values_mut() {
-            for (_, claim) in std::mem::take(&mut desk.claims) {
+        for backlog in self.backlogs.lock().values_mut() {
+            for (_, claim) in std::mem::take(&mut backlog.claims) {
                 claim.end(LimitError::Unavailable(RedisError::ShutDown));
-                desk.push(claim, Some(Op::Withdraw));
+                backlog.push(claim, Some(Op::Withdraw));
             }
         }
     }
@@ -156,52 +160,52 @@ impl FleetLedger {
 impl Listener for FleetLedger {
     /// A notice only prompts a question. The script's answer is what counts.
     fn hear(&self, news: News<'_>) {
-        let mut desks = self.desks.lock();
+        let mut backlogs = self.backlogs.lock();
         if let News::Permit(notice) = news {
             if let Some((id, limit)) =
                 str::from_utf8(notice).ok().and_then(|text| text.split_at_checked(16))
-                && let Some(desk) = desks.get_mut(limit)
-                && let Some(claim) = id.parse().ok().and_then(|id| desk.claims.get(&id))
+                && let Some(backlog) = backlogs.get_mut(limit)
+                && let Some(claim) = id.parse().ok().and_then(|id| backlog.claims.get(&id))
             {
-                desk.push(claim.clone(), None);
+                backlog.push(claim.clone(), None);
             }
         } else {
-            for desk in desks.values_mut() {
-                desk.renew_at = Instant::LONG_AGO;
-                desk.bell.notify_one();
+            for backlog in backlogs.values_mut() {
+                backlog.renew_at = Instant::LONG_AGO;
+                backlog.bell.notify_one();
             }
         }
     }
 }
 
-/// The task that speaks for a [`Desk`].
-struct Clerk {
+/// The task that speaks for a [`Backlog`].
+struct Sender {
     ledger: Arc<FleetLedger>,
     limit: Arc<str>,
     bell: Arc<Notify>,
     retired: bool,
 }
 
-impl Clerk {
+impl Sender {
     async fn serve(mut self) {
         let remote = self.ledger.remote.clone();
         loop {
             let sent = remote.node.clock.now();
             let (batch, renew_at, watchers) = {
-                let mut desks = self.ledger.desks.lock();
-                let Some(desk) = desks.get_mut(&self.limit) else { return };
-                let batch = desk.next_batch(sent);
-                let watchers = if desk.todo.is_empty() {
-                    std::mem::take(&mut desk.watchers)
+                let mut backlogs = self.ledger.backlogs.lock();
+                let Some(backlog) = backlogs.get_mut(&self.limit) else { return };
+                let batch = backlog.next_batch(sent);
+                let watchers = if backlog.todo.is_empty() {
+                    std::mem::take(&mut backlog.watchers)
                 } else {
                     Vec::new()
                 };
-                if batch.is_empty() && desk.claims.is_empty() {
-                    desks.remove(&self.limit);
+                if batch.is_empty() && backlog.claims.is_empty() {
+                    backlogs.remove(&self.limit);
                     self.retired = true;
                     return;
                 }
-                (batch, desk.renew_at, watchers)
+                (batch, backlog.renew_at, watchers)
             };
             let Some((first, _)) = batch.first() else {
                 drop(watchers);
@@ -219,8 +223,8 @@ impl Clerk {
                     RETRY
                 }
             };
-            if let Some(desk) = self.ledger.desks.lock().get_mut(&self.limit) {
-                desk.renew_at = desk.renew_at.min(sent + pause.min(first.terms.lease / 3));
+            if let Some(backlog) = self.ledger.backlogs.lock().get_mut(&self.limit) {
+                backlog.renew_at = backlog.renew_at.min(sent + pause.min(first.terms.lease / 3));
             }
             // Callers who were just answered may be about to release or ask again.
             tokio::task::yield_now().await;
@@ -267,19 +271,19 @@ impl Clerk {
 
     /// Ends a claim that needs no release.
     fn dismiss(&self, claim: &Claim, error: LimitError) {
-        if let Some(desk) = self.ledger.desks.lock().get_mut(&self.limit) {
-            desk.claims.remove(&claim.id);
+        if let Some(backlog) = self.ledger.backlogs.lock().get_mut(&self.limit) {
+            backlog.claims.remove(&claim.id);
         }
         claim.end(error);
     }
 }
 
 /// If the backend or its runtime stops, nobody is left waiting for an answer.
-impl Drop for Clerk {
+impl Drop for Sender {
     fn drop(&mut self) {
         if !self.retired {
-            let desk = self.ledger.desks.lock().remove(&self.limit);
-            for claim in desk.iter().flat_map(|desk| desk.claims.values()) {
+            let backlog = self.ledger.backlogs.lock().remove(&self.limit);
+            for claim in backlog.iter().flat_map(|backlog| backlog.claims.values()) {
                 claim.end(LimitError::Unavailable(RedisError::ShutDown));
             }
         }

@@ -20,12 +20,12 @@ use self::local::LocalLedger;
 pub use self::permit::{Holder, Permit, PermitId, Usage};
 use self::script::{Op, Reply};
 use self::tally::{Counted, Tallies, Tally};
-use crate::backend::Hub;
+use crate::clock::unless_slower_than;
+use crate::hub::Hub;
 use crate::key::Key;
-use crate::node::Node;
-use crate::policy::{SHORTEST, check_duration};
-use crate::redis::{Names, Remote};
-use crate::{Backend, Error, RedisError};
+use crate::policy::check_duration;
+use crate::redis::Names;
+use crate::{Error, RedisError};
 
 /// A longer label is cut to this many bytes.
 const MAX_LABEL: usize = 256;
@@ -53,36 +53,24 @@ pub enum LimitError {
 
 /// Who holds what, for every limit of one backend.
 pub(crate) struct Ledgers {
+    hub: Arc<Hub>,
     local: LocalLedger,
     fleet: Option<Arc<FleetLedger>>,
     pub(crate) tallies: Tallies,
 }
 
 impl Ledgers {
-    pub(crate) fn new(node: &Node, remote: Option<&Arc<Remote>>) -> Self {
+    pub(crate) fn new(hub: &Arc<Hub>) -> Self {
         Self {
-            local: LocalLedger::new(node.clock.clone()),
-            fleet: remote.map(FleetLedger::new),
+            local: LocalLedger::new(hub.node.clock.clone()),
+            fleet: hub.remote.as_ref().map(FleetLedger::new),
             tallies: Tallies::default(),
+            hub: hub.clone(),
         }
     }
 
     pub(crate) fn release_all(&self) {
         self.fleet.iter().for_each(|fleet| fleet.release_all());
-    }
-}
-
-impl Backend {
-    /// The limit of this name, which lets `max` callers in the fleet work at a time.
-    pub fn limiter(&self, name: &str, max: u32) -> Limiter {
-        let (hub, lease, max_hold) = (self.hub(), Duration::from_secs(5), Duration::from_secs(600));
-        let terms = Terms { max, max_queue: 1000, lease, max_hold };
-        let tally = hub.ledgers.tallies.find(name).unwrap_or_else(|| {
-            self.registry().note_use(name);
-            let names = hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
-            hub.ledgers.tallies.add(name, names.key("limit", name, None), terms)
-        });
-        Limiter::new(hub, tally, terms)
     }
 }
 
@@ -101,7 +89,7 @@ impl Backend {
 #[derive(Clone)]
 #[must_use]
 pub struct Limiter {
-    hub: Arc<Hub>,
+    ledgers: Arc<Ledgers>,
     tally: Arc<Tally>,
     key: Result<Arc<str>, Error>,
     terms: Terms,
@@ -110,9 +98,24 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    fn new(hub: &Arc<Hub>, tally: Arc<Tally>, terms: Terms) -> Self {
+    pub(crate) fn named(ledgers: &Arc<Ledgers>, name: &str, max: u32) -> Self {
+        let terms = Terms {
+            max,
+            max_queue: 1000,
+            lease: Duration::from_secs(5),
+            max_hold: Duration::from_secs(600),
+        };
+        let tally = ledgers.tallies.find(name).unwrap_or_else(|| {
+            ledgers.hub.keep_house();
+            let names = ledgers.hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
+            ledgers.tallies.add(name, names.key("limit", name, None), terms)
+        });
+        Self::new(ledgers, tally, terms)
+    }
+
+    fn new(ledgers: &Arc<Ledgers>, tally: Arc<Tally>, terms: Terms) -> Self {
         Self {
-            hub: hub.clone(),
+            ledgers: ledgers.clone(),
             key: Ok(tally.key.clone()),
             tally,
             terms,
@@ -126,7 +129,7 @@ impl Limiter {
         let key = self
             .key
             .clone()
-            .and_then(|parent| Ok(format!("{parent}#{}", Key::encode(&key)?).into()));
+            .and_then(|parent| Ok(format!("{parent}#{}", Key::encode(&key, None)?).into()));
         Self { key, ..self.clone() }
     }
 
@@ -173,40 +176,50 @@ impl Limiter {
     ///
     /// [`LimitError::Timeout`], [`LimitError::QueueFull`], or [`LimitError::Unavailable`].
     pub async fn acquire(&self, timeout: Duration) -> Result<Permit, LimitError> {
-        let (key, clock) = (self.checked_key()?, &self.hub.node.clock);
+        let (key, clock) = (self.checked_key()?, &self.ledgers.hub.node.clock);
         *self.tally.terms.lock() = self.terms;
         let (deadline, mut terms, mut fleet) =
-            (clock.now() + timeout, self.terms, self.hub.ledgers.fleet.as_ref());
+            (clock.now() + timeout, self.terms, self.ledgers.fleet.as_ref());
         loop {
             let claim = Claim::new(
-                PermitId(self.hub.node.nonce()),
+                PermitId(self.ledgers.hub.node.nonce()),
                 key.clone(),
                 self.label.clone(),
                 terms,
                 !timeout.is_zero(),
             );
             // From here on, a drop gives back whatever the claim has got.
-            let mut permit =
-                Permit { hub: self.hub.clone(), claim, in_fleet: fleet.is_some(), counted: None };
+            let mut permit = Permit {
+                ledgers: self.ledgers.clone(),
+                claim,
+                in_fleet: fleet.is_some(),
+                counted: None,
+            };
             match fleet {
                 Some(fleet) => fleet.ask(&permit.claim),
-                None => self.hub.ledgers.local.ask(&permit.claim),
+                None => self.ledgers.local.ask(&permit.claim),
             }
             let refusal = loop {
                 let changed = permit.claim.changed.notified();
                 match permit.claim.status(clock.now()) {
                     Status::Held { .. } | Status::Lost => break None,
                     Status::Refused(error) => break Some(error),
-                    Status::Asked => changed.await,
+                    Status::Asked => {
+                        // The task that asks has a timeout too, but its runtime may not be running.
+                        let patience =
+                            fleet.map_or(Duration::ZERO, |fleet| 3 * fleet.remote.link.timeout);
+                        if unless_slower_than(patience, changed).await.is_none() {
+                            break Some(LimitError::Unavailable(RedisError::Timeout));
+                        }
+                    }
                     Status::Queued if clock.now() >= deadline => break Some(LimitError::Timeout),
 
                     Status::Queued => {
                         permit.counted.get_or_insert_with(|| {
                             Counted::new(&self.tally, |tally| &tally.queued)
                         });
-                        let local = fleet
-                            .is_none()
-                            .then(|| self.hub.ledgers.local.next_expiry(&permit.claim));
+                        let local =
+                            fleet.is_none().then(|| self.ledgers.local.next_expiry(&permit.claim));
                         clock
                             .before(local.map_or(deadline, |expiry| expiry.min(deadline)), changed)
                             .await;
@@ -239,7 +252,7 @@ impl Limiter {
     pub async fn usage(&self) -> Result<Usage, LimitError> {
         Ok(match self.run(None).await? {
             Some(reply) => reply.usage,
-            None => self.hub.ledgers.local.usage(self.checked_key()?, self.terms.max),
+            None => self.ledgers.local.usage(self.checked_key()?, self.terms.max),
         })
     }
 
@@ -247,7 +260,7 @@ impl Limiter {
     pub async fn holders(&self) -> Result<Vec<Holder>, LimitError> {
         let mut holders = match self.run(Some((Op::List, Vec::new()))).await? {
             Some(reply) => reply.holders.into_iter().map(|(holder, _)| holder).collect(),
-            None => self.hub.ledgers.local.holders(self.checked_key()?),
+            None => self.ledgers.local.holders(self.checked_key()?),
         };
         holders.sort_unstable_by_key(|holder: &Holder| (holder.requested_at, holder.id));
         Ok(holders)
@@ -257,7 +270,7 @@ impl Limiter {
     /// [`Permit::lost`], and is not stopped otherwise.
     pub async fn revoke(&self, id: PermitId) -> Result<bool, LimitError> {
         let Some(list) = self.run(Some((Op::List, Vec::new()))).await? else {
-            return Ok(self.hub.ledgers.local.revoke(self.checked_key()?, id));
+            return Ok(self.ledgers.local.revoke(self.checked_key()?, id));
         };
         let Some((_, name)) = list.holders.into_iter().find(|(holder, _)| holder.id == id) else {
             return Ok(false);
@@ -279,22 +292,22 @@ impl Limiter {
     async fn override_limit(&self, max: Option<u32>) -> Result<(), LimitError> {
         let op = max.map_or((Op::ResetMax, Vec::new()), |max| (Op::SetMax, max.to_string().into()));
         if self.run(Some(op)).await?.is_none() {
-            self.hub.ledgers.local.set_max(self.checked_key()?, max);
+            self.ledgers.local.set_max(self.checked_key()?, max);
         }
         Ok(())
     }
 
     /// Runs an operator's operation, unless there is no Redis.
     async fn run(&self, op: Option<(Op, Vec<u8>)>) -> Result<Option<Reply>, LimitError> {
-        let Some(fleet) = &self.hub.ledgers.fleet else { return Ok(None) };
+        let Some(fleet) = &self.ledgers.fleet else { return Ok(None) };
         let key = self.checked_key()?;
         fleet.caught_up(key).await;
         Ok(Some(script::run(&fleet.remote, key, self.terms, op.as_slice()).await?))
     }
 
     fn checked_key(&self) -> Result<&Arc<str>, Error> {
-        check_duration("lease", self.terms.lease, 10 * SHORTEST)?;
-        check_duration("max_hold", self.terms.max_hold, SHORTEST)?;
+        check_duration(&cache_options::LIMIT_LEASE, self.terms.lease)?;
+        check_duration(&cache_options::MAX_HOLD, self.terms.max_hold)?;
         self.key.as_ref().map_err(Error::clone)
     }
 }

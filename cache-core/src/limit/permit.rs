@@ -5,14 +5,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::Ledgers;
 use super::claim::{Claim, Status};
-use crate::backend::Hub;
 
 /// The right to do one piece of limited work. It is renewed in the background, and given back
 /// when it is dropped.
 #[must_use = "a permit is given back as soon as it is dropped"]
 pub struct Permit {
-    pub(super) hub: Arc<Hub>,
+    pub(super) ledgers: Arc<Ledgers>,
     pub(super) claim: Arc<Claim>,
     pub(super) in_fleet: bool,
     pub(super) counted: Option<super::Counted>,
@@ -27,20 +27,20 @@ impl Permit {
     /// Whether it was revoked, passed `max_hold`, or went a whole lease without a renewal. Another
     /// caller may then have its place.
     pub fn is_lost(&self) -> bool {
-        !matches!(self.claim.status(self.hub.node.clock.now()), Status::Held { .. })
+        !matches!(self.claim.status(self.ledgers.hub.node.clock.now()), Status::Held { .. })
     }
 
     /// Returns when the permit [is lost](Self::is_lost). Race it with work that should stop then.
     pub async fn lost(&self) {
-        self.claim.lost(&self.hub.node.clock).await;
+        self.claim.lost(&self.ledgers.hub.node.clock).await;
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        match &self.hub.ledgers.fleet {
+        match &self.ledgers.fleet {
             Some(fleet) if self.in_fleet => fleet.release(&self.claim),
-            _ => self.hub.ledgers.local.release(&self.claim),
+            _ => self.ledgers.local.release(&self.claim),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use super::Ledgers;
 use super::{Limiter, Terms};
-use crate::backend::Hub;
 use crate::key::Key;
 
 /// Names are labels of metrics. Past this many, a limit works but is not reported.
@@ -72,15 +72,15 @@ impl Drop for Counted {
 }
 
 impl Limiter {
-    pub(crate) fn of_tally(hub: &Arc<Hub>, tally: &Arc<Tally>) -> Self {
+    pub(crate) fn of_tally(ledgers: &Arc<Ledgers>, tally: &Arc<Tally>) -> Self {
         let terms = *tally.terms.lock();
-        Self::new(hub, tally.clone(), terms)
+        Self::new(ledgers, tally.clone(), terms)
     }
 
     /// The limits that this node has claims on, each with the terms of one.
     fn in_use_here(&self, mut visit: impl FnMut(&str, Terms)) {
-        self.hub.ledgers.local.visit(&mut visit);
-        self.hub.ledgers.fleet.iter().for_each(|fleet| fleet.visit(&mut visit));
+        self.ledgers.local.visit(&mut visit);
+        self.ledgers.fleet.iter().for_each(|fleet| fleet.visit(&mut visit));
     }
 
     pub(crate) fn keys_in_use(&self, most: usize) -> Vec<String> {

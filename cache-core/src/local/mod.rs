@@ -1,386 +1,421 @@
-//! A bounded map whose reads take no lock and write to no shared memory.
+//! The local tier: a bounded map whose reads take no lock.
+//!
+//! Readers use the [`Table`] alone. A writer also needs its [`Order`], which the engine keeps under
+//! the lock that guards its flights.
 
-mod fifo;
+mod budget;
+mod order;
+#[cfg(test)]
+mod tests;
 
 use std::hash::{Hash, Hasher};
-use std::num::NonZeroU64;
 
-use papaya::{Equivalent, Guard};
+use papaya::Equivalent;
+pub(crate) use papaya::{Guard, LocalGuard};
 
-use self::fifo::{Fifo, Queue, Seat};
-use crate::key::{Key, KeyRef, Prehashed, Word};
-use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+pub(crate) use self::budget::{Budget, Tenant};
+pub(crate) use self::order::{Cost, Order};
+use self::order::{Place, Queue};
+use crate::key::{Key, KeyRef, OneWord, Prehashed, Words};
+use crate::sync::atomic::{AtomicU8, Ordering::*};
 
 /// How many reads an entry can save up against eviction.
 const MAX_READS: u8 = 3;
 
-/// Removed entries are freed in batches. One of this weight is freed without waiting for a batch.
-const HEAVY: u64 = 64 << 10;
+/// A thread frees the entries that it has removed in batches, so it holds on to a few dozen. One of
+/// this size is freed at once.
+const HEAVY: u32 = 16 << 10;
 
 /// Left to itself, the map grows only when it is nine tenths full, and reads probe far. Growing it
 /// sooner copies it in one go, which would stall the caller if it were large.
 const KEEP_SPARSE_BELOW: usize = 1 << 16;
 
-pub(crate) struct Local<T> {
-    map: papaya::HashMap<Resident, Slot<T>, Prehashed>,
-    /// Held for every write to the map.
-    fifo: Mutex<Fifo>,
-    capacity: AtomicU64,
+/// How many entries a sweep looks at before it lets other tasks run.
+const SWEEP_STEP: usize = 1024;
+
+/// What an entry takes besides its key and its value: its allocation, its link and its slot.
+pub(crate) const ENTRY_BYTES: usize = 136;
+
+/// The bits of [`Resident::state`].
+const IN_MAIN: u8 = 1;
+/// An entry that is removed stays in the map for a while. If its key left each time, one that often
+/// comes back would leave a trail of tombstones, which makes the map copy itself.
+const REMOVED: u8 = 2;
+
+pub(crate) struct Table<T> {
+    map: papaya::HashMap<Resident, T, Prehashed>,
 }
 
-/// The fields of these two are in the order that keeps those of a hit together.
-#[derive(PartialEq, Eq)]
-#[repr(C)]
+/// An entry's key, and its standing in the order of eviction.
 pub(crate) struct Resident {
-    seat_number: u64,
-    key: Key,
-    /// The key again if it is one word, so that its hit reads one cache line less.
-    word: Option<NonZeroU64>,
+    words: Words,
+    place: Place,
+    reads: AtomicU8,
+    state: AtomicU8,
 }
 
 impl Resident {
-    fn new(key: &Key, seat_number: u64) -> Self {
-        Self { seat_number, key: key.clone(), word: key.borrowed().as_word().map(|key| key.word) }
-    }
-}
-
-#[repr(C)]
-struct Slot<T> {
-    reads: AtomicU8,
-    in_main: AtomicBool,
-    /// A removed item leaves its slot vacant for a while. If its key left the map each time, a
-    /// key that often comes back would leave a trail that makes the map copy itself.
-    item: Option<T>,
-    weight: u64,
-}
-
-impl<T> Slot<T> {
     fn queue(&self) -> Queue {
-        if self.in_main.load(Relaxed) { Queue::Main } else { Queue::Small }
-    }
-
-    fn refund(&self, fifo: &mut Fifo) {
-        match self.item {
-            Some(_) => fifo.refund(self.queue(), self.weight),
-            None => fifo.vacant -= 1,
+        match self.state.load(Relaxed) {
+            0 => Queue::Small,
+            IN_MAIN => Queue::Main,
+            _ => Queue::Removed,
         }
     }
-}
 
-impl<T> Local<T> {
-    pub(crate) fn new(capacity: u64) -> Self {
-        let map = papaya::HashMap::builder().hasher(Prehashed::default()).build();
-        Self { map, fifo: Mutex::default(), capacity: AtomicU64::new(capacity) }
+    #[inline(always)]
+    fn is_removed(&self) -> bool {
+        self.state.load(Acquire) & REMOVED != 0
     }
 
-    /// Lends an item to `read`, with the number of this thread.
+    fn key(&self) -> Key {
+        Key { hash: KeyRef::from_words(self.words.as_slice()).hash, words: self.words.clone() }
+    }
+}
+
+impl<T: Send + Sync + 'static> Table<T> {
+    pub(crate) fn new(budget: &Budget) -> Self {
+        let builder = papaya::HashMap::builder().hasher(Prehashed::default());
+        Self { map: builder.shared_collector(budget.collector.clone()).build() }
+    }
+
+    /// Keeps what is read from being freed. Take it before the lock on the order, so that whatever
+    /// it frees when it is dropped is freed outside that lock.
     #[inline(always)]
-    pub(crate) fn read<R>(
-        &self,
-        key: impl Probe,
-        read: impl FnOnce(&T, Thread) -> Option<R>,
-    ) -> Option<R> {
-        let guard = self.map.guard();
-        let found = self.map.get(&key, &guard).and_then(
-            #[inline(always)]
-            |slot| {
-                let reads = slot.reads.load(Relaxed);
-                if reads < MAX_READS {
-                    slot.reads.store(reads + 1, Relaxed);
-                }
-                read(slot.item.as_ref()?, Thread(guard.thread_id()))
-            },
-        );
-        release(guard);
-        found
+    pub(crate) fn guard(&self) -> LocalGuard<'_> {
+        self.map.guard()
+    }
+
+    #[inline(always)]
+    pub(crate) fn read<'g>(&self, key: impl Probe, guard: &'g LocalGuard<'_>) -> Option<&'g T> {
+        let (resident, item) = self.map.get_key_value(&key, guard)?;
+        let reads = resident.reads.load(Relaxed);
+        if reads < MAX_READS {
+            resident.reads.store(reads + 1, Relaxed);
+        }
+        (!resident.is_removed()).then_some(item)
     }
 
     /// Like [`read`](Self::read), but does not count as a use.
-    pub(crate) fn peek<R>(&self, key: &Key, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
-        read(self.map.get(&key.borrowed(), &self.map.guard())?.item.as_ref()?)
+    #[inline]
+    pub(crate) fn peek<'g>(&self, key: &Key, guard: &'g LocalGuard<'_>) -> Option<&'g T> {
+        let (resident, item) = self.map.get_key_value(&key.borrowed(), guard)?;
+        (!resident.is_removed()).then_some(item)
     }
 
-    /// Adds or replaces an item, and returns how many others it evicted. An item heavier than the
-    /// capacity is dropped. Items that are `spent` go first, and are not counted.
+    /// Adds or replaces an item, and returns how many others it evicted, not counting those that
+    /// are `spent`. An item heavier than the capacity is dropped.
     pub(crate) fn insert(
         &self,
-        key: &Key,
-        item: T,
-        weight: u64,
+        order: &mut Order,
+        (key, item, cost): (&Key, T, Cost),
         spent: impl Fn(&T) -> bool,
+        guard: &LocalGuard<'_>,
     ) -> u64 {
-        let capacity = self.capacity.load(Relaxed);
-        if weight > capacity {
-            self.remove(key);
+        if u64::from(cost.weight) > order.capacity {
+            self.remove(order, key, guard);
             return 0;
         }
-        let guard = self.map.guard();
-        let mut fifo = self.fifo.lock();
-        let old = self.map.get_key_value(&key.borrowed(), &guard);
-        let (seat_number, queue, reads) = match old {
-            Some((resident, old)) => {
-                old.refund(&mut fifo);
-                (resident.seat_number, old.queue(), old.reads.load(Relaxed))
+        let (hash, mut replaced) = (short(key.hash), Cost::default());
+        let (place, in_main, reads) = match self.map.get_key_value(&key.borrowed(), guard) {
+            Some((old, _)) => {
+                replaced = order.unlink(old.queue(), old.place);
+                (old.place, old.state.load(Relaxed) & IN_MAIN != 0, old.reads.load(Relaxed))
             }
             None => {
-                let (seat, queue) = fifo.admit(key.hash());
-                if seat.number.is_multiple_of(16) && fifo.len() < KEEP_SPARSE_BELOW {
-                    self.map.reserve(fifo.len() / 8, &guard);
+                let place = order.allocate(hash);
+                if key.words.split().1.is_some() {
+                    order.identified.insert((key.address_hash(), place));
                 }
-                (seat.number, queue, 0)
+                let is_growing = order.weight() < order.capacity && order.len() < KEEP_SPARSE_BELOW;
+                if is_growing && order.len().is_multiple_of(16) {
+                    self.map.reserve(order.len() / 8, guard);
+                }
+                (place, order.take_ghost(hash), 0)
             }
         };
-        fifo.charge(queue, weight);
-        let slot = Slot {
-            reads: reads.into(),
-            in_main: (queue == Queue::Main).into(),
-            weight,
-            item: Some(item),
-        };
-        self.map.insert(Resident::new(key, seat_number), slot, &guard);
-
-        self.drop_spent(&mut fifo, &guard, &spent);
         let mut evicted = 0;
-        while fifo.weight() > capacity {
-            let queue = fifo.crowded(capacity);
-            let Some(seat) = fifo.pop(queue) else { break };
-            evicted += u64::from(self.evict(&mut fifo, seat, &guard, &spent));
+        while order.weight() + u64::from(cost.weight) > order.capacity
+            && let Some(was_live) = self.evict_one(order, &spent, guard)
+        {
+            evicted += u64::from(was_live);
         }
-        drop(fifo);
-        if weight >= HEAVY {
+        let resident = Resident {
+            words: key.words.clone(),
+            place,
+            reads: reads.into(),
+            state: u8::from(in_main).into(),
+        };
+        order.push(resident.queue(), place, cost);
+        self.map.insert(resident, item, guard);
+        if replaced.bytes >= HEAVY {
             guard.flush();
         }
         evicted
     }
 
-    /// Frees expired items bit by bit, in a map that never fills up too.
-    fn drop_spent(&self, fifo: &mut Fifo, guard: &impl Guard, spent: impl Fn(&T) -> bool) {
-        for queue in [Queue::Small, Queue::Small, Queue::Main] {
-            let Some(seat) = fifo.front(queue) else { continue };
-            if self.map.get(&seat, guard).and_then(|slot| slot.item.as_ref()).is_none_or(&spent) {
-                fifo.pop(queue);
-                self.unseat(fifo, &seat, guard);
-            }
-        }
-    }
-
-    /// Evicts the entry that has come to the front of its queue, unless it has earned another round.
-    fn evict(
+    /// Frees this many bytes if it has them, and returns how many live items that evicted.
+    pub(crate) fn evict(
         &self,
-        fifo: &mut Fifo,
-        seat: Seat,
-        guard: &impl Guard,
+        order: &mut Order,
+        bytes: u64,
         spent: impl Fn(&T) -> bool,
-    ) -> bool {
-        let Some(slot) = self.map.get(&seat, guard) else { return false };
-        let (queue, reads, spent) =
-            (slot.queue(), slot.reads.load(Relaxed), slot.item.as_ref().is_none_or(spent));
-        if reads == 0 || spent {
-            self.unseat(fifo, &seat, guard);
-            if queue == Queue::Small {
-                fifo.haunt(seat.hash);
+        guard: &LocalGuard<'_>,
+    ) -> u64 {
+        let (goal, mut evicted) = (order.bytes.saturating_sub(bytes), 0);
+        while order.bytes > goal {
+            if let Some(place) = order.oldest(Queue::Removed) {
+                self.delete(order, place, guard);
+            } else if let Some(was_live) = self.evict_one(order, &spent, guard) {
+                evicted += u64::from(was_live);
+            } else {
+                break;
             }
-            return !spent;
         }
-        slot.reads.store(reads - 1, Relaxed);
-        slot.in_main.store(true, Relaxed);
-        fifo.refund(queue, slot.weight);
-        fifo.charge(Queue::Main, slot.weight);
-        fifo.push(Queue::Main, seat);
-        false
+        evicted
     }
 
-    fn unseat(&self, fifo: &mut Fifo, which: &Seat, guard: &impl Guard) {
-        if let Some(slot) = self.map.remove(which, guard) {
-            slot.refund(fifo);
+    /// Evicts the first entry that has not earned another round, and says whether it was live.
+    #[inline]
+    fn evict_one(
+        &self,
+        order: &mut Order,
+        spent: impl Fn(&T) -> bool,
+        guard: &LocalGuard<'_>,
+    ) -> Option<bool> {
+        loop {
+            let queue = order.crowded();
+            let place = order.oldest(queue)?;
+            let hash = order.hash(place);
+            let must_go =
+                |resident: &Resident, item: &T| resident.reads.load(Relaxed) == 0 || spent(item);
+            match self.map.remove_if(&ByPlace { hash, place }, must_go, guard) {
+                Ok(entry) => {
+                    let (resident, item) = entry?;
+                    Self::forget(order, resident, guard);
+                    if queue == Queue::Small {
+                        order.add_ghost(hash);
+                    }
+                    return Some(!spent(item));
+                }
+                Err((resident, _)) => {
+                    resident.reads.store(resident.reads.load(Relaxed).saturating_sub(1), Relaxed);
+                    resident.state.store(IN_MAIN, Relaxed);
+                    let cost = order.unlink(queue, place);
+                    order.push(Queue::Main, place, cost);
+                }
+            }
         }
     }
 
-    pub(crate) fn remove(&self, key: &Key) {
-        let guard = self.map.guard();
-        let occupied = || {
-            self.map.get_key_value(&key.borrowed(), &guard).filter(|(_, slot)| slot.item.is_some())
-        };
-        // The first look spares most calls the lock.
-        if occupied().is_none() {
-            return;
+    fn delete(&self, order: &mut Order, place: Place, guard: &LocalGuard<'_>) {
+        if let Some((resident, _)) =
+            self.map.remove_entry(&ByPlace { hash: order.hash(place), place }, guard)
+        {
+            Self::forget(order, resident, guard);
         }
-        let mut fifo = self.fifo.lock();
-        let Some((resident, old)) = occupied() else { return };
-        old.refund(&mut fifo);
-        fifo.vacant += 1;
-        let (reads, in_main) = (old.reads.load(Relaxed).into(), old.in_main.load(Relaxed).into());
-        self.map.insert(
-            Resident::new(key, resident.seat_number),
-            Slot { reads, in_main, item: None, weight: 0 },
-            &guard,
-        );
-        fifo.sweep(|seat| {
-            self.map.remove_if(&seat, |_, slot| slot.item.is_none(), &guard).is_err()
-        });
     }
 
-    pub(crate) fn clear(&self) {
-        let guard = self.map.guard();
-        let mut fifo = self.fifo.lock();
-        if fifo.len() + fifo.vacant > 0 {
-            self.map.clear(&guard);
-            *fifo = Fifo::default();
-            drop(fifo);
+    /// Takes an entry that has left the map out of the order.
+    #[inline]
+    fn forget(order: &mut Order, resident: &Resident, guard: &LocalGuard<'_>) {
+        let cost = order.unlink(resident.queue(), resident.place);
+        order.free(resident.place);
+        if let (address, Some(_)) = resident.words.split() {
+            order.identified.remove(&(KeyRef::from_words(address).hash, resident.place));
+        }
+        if cost.bytes >= HEAVY {
             guard.flush();
         }
     }
 
-    /// Takes effect at the next insertion.
-    pub(crate) fn resize(&self, capacity: u64) {
-        self.capacity.store(capacity, Relaxed);
+    pub(crate) fn remove(&self, order: &mut Order, key: &Key, guard: &LocalGuard<'_>) {
+        if let Some((resident, _)) = self.map.get_key_value(&key.borrowed(), guard) {
+            self.mark_removed(order, resident, guard);
+        }
     }
 
-    pub(crate) fn keys(&self, most: usize) -> Vec<Key> {
-        let map = self.map.pin();
-        map.iter()
-            .filter(|(_, slot)| slot.item.is_some())
-            .take(most)
-            .map(|(resident, _)| resident.key.clone())
+    /// Removes the items of all the keys with this address that `matches` accepts.
+    pub(crate) fn remove_at(
+        &self,
+        order: &mut Order,
+        address: &Key,
+        matches: impl Fn(&T) -> bool,
+        guard: &LocalGuard<'_>,
+    ) {
+        for (resident, item) in self.at(order, address, guard) {
+            if matches(item) {
+                self.mark_removed(order, resident, guard);
+            }
+        }
+    }
+
+    /// The keys with this address.
+    pub(crate) fn keys_at(&self, order: &Order, address: &Key, guard: &LocalGuard<'_>) -> Vec<Key> {
+        self.at(order, address, guard).into_iter().map(|(resident, _)| resident.key()).collect()
+    }
+
+    fn at<'g>(
+        &self,
+        order: &Order,
+        address: &Key,
+        guard: &'g LocalGuard<'_>,
+    ) -> smallvec::SmallVec<[(&'g Resident, &'g T); 1]> {
+        let identified = order.identified.range((address.hash, 0)..=(address.hash, Place::MAX));
+        identified
+            .filter_map(|&(_, place)| {
+                self.map.get_key_value(&ByPlace { hash: order.hash(place), place }, guard)
+            })
+            .chain(self.map.get_key_value(&address.borrowed(), guard))
+            .filter(|(resident, _)| {
+                !resident.is_removed() && resident.words.split().0 == address.words.as_slice()
+            })
             .collect()
     }
 
-    /// The number of items, and their weight.
-    pub(crate) fn size(&self) -> (u64, u64) {
-        let fifo = self.fifo.lock();
-        (fifo.len() as u64, fifo.weight())
+    fn mark_removed(&self, order: &mut Order, resident: &Resident, guard: &LocalGuard<'_>) {
+        if resident.is_removed() {
+            return;
+        }
+        let cost = order.unlink(resident.queue(), resident.place);
+        resident.state.store(resident.state.load(Relaxed) | REMOVED, Release);
+        order.push(Queue::Removed, resident.place, cost);
+        if cost.bytes >= HEAVY {
+            self.delete(order, resident.place, guard);
+        } else if order.removed() > order.len() + 64
+            && let Some(oldest) = order.oldest(Queue::Removed)
+        {
+            self.delete(order, oldest, guard);
+        }
+    }
+
+    /// Drops every item of a small table. A large one is left to the next sweep, which stalls nobody.
+    pub(crate) fn clear(&self, order: &mut Order, guard: &LocalGuard<'_>) {
+        if order.len() <= 16 * SWEEP_STEP {
+            for place in order.places(0..usize::MAX / 2) {
+                self.delete(order, place, guard);
+            }
+            order.shrink();
+            guard.flush();
+        }
+    }
+
+    /// Deletes the entries that were removed or are `spent`, a few at a time. `with_order` lends the
+    /// order for each step, and `spent` sees every item at least once.
+    pub(crate) async fn sweep(
+        &self,
+        mut spent: impl FnMut(&T) -> bool,
+        with_order: impl Fn(&mut dyn FnMut(&mut Order)),
+    ) {
+        let mut next = 0;
+        loop {
+            let mut is_done = false;
+            with_order(&mut |order| {
+                let guard = self.guard();
+                for place in order.places(next..next + SWEEP_STEP) {
+                    let entry =
+                        self.map.get_key_value(&ByPlace { hash: order.hash(place), place }, &guard);
+                    if entry.is_some_and(|(resident, item)| resident.is_removed() || spent(item)) {
+                        self.delete(order, place, &guard);
+                    }
+                }
+                next += SWEEP_STEP;
+                is_done = order.places(next..next + 1).is_empty();
+                order.shrink();
+            });
+            self.guard().flush();
+            if is_done {
+                return;
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Tells the budget what has changed since the last time.
+    #[inline]
+    pub(crate) fn report(order: &mut Order, budget: &Budget) {
+        budget.charge(std::mem::replace(&mut order.reported, order.bytes), order.bytes);
+    }
+
+    pub(crate) fn keys(&self, most: usize) -> Vec<Key> {
+        let guard = self.guard();
+        self.map
+            .keys(&guard)
+            .filter(|resident| !resident.is_removed())
+            .take(most)
+            .map(Resident::key)
+            .collect()
     }
 }
 
-/// Dropping a guard ends in a call to a cold function. Inlined into a hit, that call is placed far
-/// from it, and with some layouts of the code doubles the hit's time.
-#[inline(never)]
-fn release(guard: impl Guard) {
-    drop(guard);
+/// The map goes by 32 bits of a key's hash, which is all that a link has room for.
+#[inline(always)]
+fn short(hash: u64) -> u32 {
+    hash as u32
 }
 
-/// A small number that no other running thread has. A read knows it at no cost.
-#[derive(Clone, Copy)]
-pub(crate) struct Thread(pub(crate) usize);
+/// The map takes its index from the bottom of a hash, and its filter from the top.
+#[inline(always)]
+fn write_hash(short: u32, state: &mut impl Hasher) {
+    state.write_u64(u64::from(short) << 32 | u64::from(short));
+}
 
 /// What finds an item.
 pub(crate) trait Probe: Equivalent<Resident> + Hash {}
 impl<Q: Equivalent<Resident> + Hash> Probe for Q {}
 
+struct ByPlace {
+    hash: u32,
+    place: Place,
+}
+
+macro_rules! probes {
+    ($($probe:ty: |$this:ident, $resident:ident| $hash:expr, $finds:expr;)*) => {$(
+        impl Hash for $probe {
+            #[inline(always)]
+            fn hash<H: Hasher>(&self, state: &mut H) {
+                let $this = self;
+                write_hash($hash, state);
+            }
+        }
+
+        impl Equivalent<Resident> for $probe {
+            #[inline(always)]
+            fn equivalent(&self, $resident: &Resident) -> bool {
+                let $this = self;
+                $finds
+            }
+        }
+    )*};
+}
+
+probes! {
+    ByPlace: |probe, resident| probe.hash, probe.place == resident.place;
+    OneWord: |key, resident| short(key.hash), resident.words == Words::One(key.word);
+    KeyRef<'_>: |key, resident| short(key.hash), same_words(key.words, resident.words.as_slice());
+}
+
+#[inline(always)]
+fn same_words(one: &[u64], other: &[u64]) -> bool {
+    if one.len() > 8 {
+        return one == other;
+    }
+    // For a few words, this loop beats the call to `memcmp`.
+    one.len() == other.len() && one.iter().zip(other).all(|(a, b)| a == b)
+}
+
 impl Hash for Resident {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.key.hash());
+        write_hash(short(KeyRef::from_words(self.words.as_slice()).hash), state);
     }
 }
 
-impl Hash for Seat {
+impl PartialEq for Resident {
     #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
+    fn eq(&self, other: &Self) -> bool {
+        self.place == other.place
     }
 }
 
-impl Equivalent<Resident> for KeyRef<'_> {
-    #[inline(always)]
-    fn equivalent(&self, resident: &Resident) -> bool {
-        *self == resident.key.borrowed()
-    }
-}
-
-impl Equivalent<Resident> for Word {
-    #[inline(always)]
-    fn equivalent(&self, resident: &Resident) -> bool {
-        resident.word == Some(self.word)
-    }
-}
-
-impl Equivalent<Resident> for Seat {
-    #[inline]
-    fn equivalent(&self, resident: &Resident) -> bool {
-        self.number == resident.seat_number
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashMap;
-
-    use super::*;
-    use crate::sync::explore;
-
-    fn key(n: u64) -> Key {
-        Key::encode(&n).unwrap()
-    }
-
-    fn get(local: &Local<u64>, n: u64) -> Option<u64> {
-        local.read(key(n).borrowed(), |item, _| Some(*item))
-    }
-
-    #[test]
-    fn it_holds_the_last_write_and_never_more_than_its_capacity() {
-        explore(1, || {
-            let mut rng = fastrand::Rng::with_seed(3);
-            let (local, mut written) = (Local::new(500), HashMap::new());
-            for step in 0..50_000 {
-                let n = rng.u64(..300);
-                match rng.u8(..4) {
-                    0 => {
-                        local.remove(&key(n));
-                        written.remove(&n);
-                    }
-                    1 => assert!(get(&local, n).is_none_or(|item| Some(&item) == written.get(&n))),
-                    _ => {
-                        let weight =
-                            if rng.u8(..) == 0 { rng.u64(400..600) } else { rng.u64(1..10) };
-                        local.insert(&key(n), step, weight, |_| false);
-                        written.insert(n, step);
-                    }
-                }
-                let (len, weight) = local.size();
-                assert!(weight <= 500);
-                assert_eq!(len as usize + local.fifo.lock().vacant, local.map.len());
-            }
-        });
-    }
-
-    #[test]
-    fn a_scan_does_not_flush_what_is_read() {
-        explore(1, || {
-            let local = Local::new(100);
-            for n in 0..50 {
-                local.insert(&key(n), n, 1, |_| false);
-                get(&local, n);
-            }
-            let evicted: u64 = (1000..11_000).map(|n| local.insert(&key(n), n, 1, |_| false)).sum();
-            assert_eq!(evicted, 9950);
-            assert!((0..50).all(|n| get(&local, n) == Some(n)));
-        });
-    }
-
-    #[test]
-    fn vacant_slots_never_outnumber_the_others_by_much() {
-        explore(1, || {
-            let local = Local::new(1_000_000);
-            for n in 0..10_000 {
-                local.insert(&key(n), n, 1, |_| false);
-                if n >= 100 {
-                    local.remove(&key(n));
-                }
-            }
-            assert!(local.size().0 == 100 && local.map.len() <= 265);
-        });
-    }
-
-    #[test]
-    fn spent_items_leave_before_the_map_is_full() {
-        explore(1, || {
-            let local = Local::new(1_000_000);
-            for n in 0..10_000 {
-                local.insert(&key(n), n, 1, |item| item + 100 < n);
-            }
-            assert!(local.size().0 <= 102);
-        });
-    }
-}
+impl Eq for Resident {}

@@ -40,6 +40,8 @@ pub(crate) enum News<'a> {
     Invalidated(&'a Key),
     Changed(&'a Key),
     Cleared,
+    /// Every entry of every cache was invalidated.
+    AllInvalidated,
     Built,
     /// One of this node's claims was handed a permit, or had it revoked.
     Permit(&'a [u8]),

@@ -6,8 +6,6 @@ use thread_local::ThreadLocal;
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
 
-use crate::local::Thread;
-
 /// What became of one call. Metrics, tracing events and `Cache-Status` all use its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -62,6 +60,14 @@ const SLOTS: usize = Count::RedisError as usize + 1;
 
 pub(crate) type Totals = [u64; SLOTS];
 
+/// What a cache holds on this node.
+#[derive(Clone, Copy)]
+pub(crate) struct Size {
+    pub(crate) entries: u64,
+    pub(crate) weight: u64,
+    pub(crate) bytes: u64,
+}
+
 macro_rules! stats {
     ($($(#[$doc:meta])* $field:ident = $($slot:path)|+,)*) => {
         /// What a cache has done on this node. Each call counts as one hit, miss or pass.
@@ -73,6 +79,8 @@ macro_rules! stats {
             pub entries: u64,
             /// Their weight, which equals `entries` without a weigher.
             pub weight: u64,
+            /// About how much of `max_memory` they take. Preloaded data takes none.
+            pub bytes: u64,
         }
 
         impl std::iter::Sum for Stats {
@@ -80,15 +88,16 @@ macro_rules! stats {
                 all.fold(Self::default(), |a, b| Self {
                     entries: a.entries + b.entries,
                     weight: a.weight + b.weight,
+                    bytes: a.bytes + b.bytes,
                     $($field: a.$field + b.$field,)*
                 })
             }
         }
 
         impl Counters {
-            pub(crate) fn read(&self, (entries, weight): (u64, u64)) -> Stats {
+            pub(crate) fn read(&self, Size { entries, weight, bytes }: Size) -> Stats {
                 let totals = self.totals();
-                Stats { entries, weight, $($field: 0 $(+ totals[$slot as usize])+,)* }
+                Stats { entries, weight, bytes, $($field: 0 $(+ totals[$slot as usize])+,)* }
             }
         }
     };
@@ -121,7 +130,7 @@ stats! {
     evictions = Count::Eviction,
     /// Entries in Redis that were damaged, or written for another shape of the type.
     unreadable = Count::Unreadable,
-    /// Keys and values that could not be serialized, and values too large for Redis.
+    /// Keys and values that could not be serialized, and values that Redis could not carry whole.
     unencodable = Count::Unencodable,
     /// Requests to Redis that failed.
     redis_errors = Count::RedisError,
@@ -141,7 +150,7 @@ pub(crate) struct Counters {
     hits: Box<[Row<1>; 32]>,
     rows: ThreadLocal<Row<SLOTS>>,
     #[cfg(feature = "metrics")]
-    pub(super) exported: parking_lot::Mutex<Totals>,
+    pub(crate) exported: parking_lot::Mutex<Totals>,
 }
 
 #[repr(align(128))]
@@ -180,14 +189,18 @@ impl Counters {
     }
 
     #[inline(always)]
-    pub(crate) fn record_local_hit(&self, cache: &str, Thread(thread): Thread) {
+    pub(crate) fn record_local_hit(&self, cache: &str, thread: usize) {
         match self.hits.get(thread) {
             Some(row) if LevelFilter::current() < Level::TRACE => row.raise(0, 1),
             _ => self.record(cache, Outcome::LocalHit, "fresh"),
         }
     }
 
-    pub(super) fn totals(&self) -> Totals {
+    pub(crate) fn calls(&self) -> u64 {
+        self.totals()[..Outcome::ALL.len()].iter().sum()
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
         let mut totals: Totals =
             std::array::from_fn(|slot| self.rows.iter().map(|row| row.0[slot].load(Relaxed)).sum());
         totals[Outcome::LocalHit as usize] +=

@@ -1,38 +1,26 @@
 //! Strategies, as pure functions from a loaded value to its lifetime.
 
+mod rules;
 mod settings;
 mod traits;
 mod tuning;
 mod verdict;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::time::Duration;
 
+use self::rules::erase;
+pub(crate) use self::rules::{Recipe, Rules};
 pub use self::settings::Strategy;
-pub(crate) use self::settings::{SHORTEST, Settings, check_duration};
+pub(crate) use self::settings::{Settings, check_duration};
 pub use self::traits::{Amount, Empty};
+#[cfg(feature = "config")]
+pub(crate) use self::tuning::Given;
 pub use self::tuning::Tuning;
 pub use self::verdict::Lifetime;
-#[cfg(feature = "config")]
-pub(crate) use self::{
-    settings::LONGEST,
-    tuning::{Given, Setter},
-};
 use crate::ConfigError;
-
-type Rule<V, T> = Option<Arc<dyn Fn(&V) -> T + Send + Sync>>;
-
-struct Rules<V> {
-    is_none: fn(&V) -> bool,
-    empty: Rule<V, bool>,
-    amount: Rule<V, Option<f64>>,
-    lifetime: Rule<V, Option<Duration>>,
-    /// Replaces every other rule.
-    exact: Rule<V, Option<Lifetime>>,
-    weigher: Rule<V, u64>,
-}
 
 /// Decides which results of type `V` a cache keeps, and for how long.
 ///
@@ -52,29 +40,14 @@ pub struct Policy<V>(Options<V>);
 
 /// Holds [`Policy`]'s `ttl` option, whose name the `Policy::ttl` constructor has taken.
 pub struct Options<V> {
-    settings: Settings,
-    rules: Rules<V>,
+    recipe: Recipe,
+    value: PhantomData<fn(&V)>,
 }
 
 impl<V> Options<V> {
     /// The longest time that a result is kept.
     pub fn ttl(&self, ttl: Duration) -> Policy<V> {
-        Policy(self.duplicate()).set(|settings| settings.ttl = ttl)
-    }
-
-    fn duplicate(&self) -> Self {
-        let Rules { is_none, empty, amount, lifetime, exact, weigher } = &self.rules;
-        Self {
-            settings: self.settings.clone(),
-            rules: Rules {
-                is_none: *is_none,
-                empty: empty.clone(),
-                amount: amount.clone(),
-                lifetime: lifetime.clone(),
-                exact: exact.clone(),
-                weigher: weigher.clone(),
-            },
-        }
+        Policy::of(self.recipe.clone()).set(|settings| settings.ttl = ttl)
     }
 }
 
@@ -82,15 +55,11 @@ impl<V> Policy<V> {
     /// A strategy with all its defaults. `quota` keeps nothing until it has an
     /// [`amount`](Self::amount), and `negative` only `None` until it has an [`empty`](Self::empty).
     pub fn new(strategy: Strategy) -> Self {
-        let rules = Rules {
-            is_none: |_| false,
-            empty: None,
-            amount: None,
-            lifetime: None,
-            exact: None,
-            weigher: None,
-        };
-        Self(Options { settings: Settings::new(strategy), rules })
+        Self::of(Recipe { settings: Settings::new(strategy), rules: Rules::default() })
+    }
+
+    fn of(recipe: Recipe) -> Self {
+        Self(Options { recipe, value: PhantomData })
     }
 
     /// Keeps a result for `ttl`.
@@ -106,7 +75,10 @@ impl<V> Policy<V> {
 
     /// Keeps a result for as long as its amount should last: amount / [`per_second`](Self::per_second)
     /// seconds, from [`min_ttl`](Self::min_ttl) up to `ttl` (20 minutes).
-    pub fn quota<N: Amount>(amount: impl Fn(&V) -> N + Send + Sync + 'static) -> Self {
+    pub fn quota<N: Amount>(amount: impl Fn(&V) -> N + Send + Sync + 'static) -> Self
+    where
+        V: 'static,
+    {
         Self::new(Strategy::Quota).amount(amount)
     }
 
@@ -117,7 +89,10 @@ impl<V> Policy<V> {
     }
 
     /// Keeps only `None` and the results that `empty` accepts, for `ttl` (10 minutes).
-    pub fn negative(empty: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
+    pub fn negative(empty: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self
+    where
+        V: 'static,
+    {
         Self::new(Strategy::Negative).empty(empty)
     }
 
@@ -127,8 +102,11 @@ impl<V> Policy<V> {
     }
 
     /// Under `quota`, where the amount is.
-    pub fn amount<N: Amount>(mut self, amount: impl Fn(&V) -> N + Send + Sync + 'static) -> Self {
-        self.0.rules.amount = Some(Arc::new(move |value| amount(value).amount()));
+    pub fn amount<N: Amount>(mut self, amount: impl Fn(&V) -> N + Send + Sync + 'static) -> Self
+    where
+        V: 'static,
+    {
+        self.0.recipe.rules.amount = erase(move |value| amount(value).amount());
         self
     }
 
@@ -142,14 +120,18 @@ impl<V> Policy<V> {
         self.set(|settings| settings.per_second = rate.amount().unwrap_or(f64::NAN))
     }
 
-    /// Under `quota`, the shortest lifetime. Default: 5 seconds, or `ttl` if that is less.
+    /// Under `quota`, the shortest lifetime. Default: zero. With more than
+    /// [`live_below`](Self::live_below) / [`per_second`](Self::per_second), a balance can be overspent.
     pub fn min_ttl(self, least: Duration) -> Self {
         self.set(|settings| settings.min_ttl = Some(least))
     }
 
     /// Which values are empty, besides `None`.
-    pub fn empty(mut self, empty: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
-        self.0.rules.empty = Some(Arc::new(empty));
+    pub fn empty(mut self, empty: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self
+    where
+        V: 'static,
+    {
+        self.0.recipe.rules.empty = erase(move |value| Some(empty(value)));
         self
     }
 
@@ -170,8 +152,11 @@ impl<V> Policy<V> {
     pub fn lifetime<D: Into<Option<Duration>>>(
         mut self,
         lifetime: impl Fn(&V) -> D + Send + Sync + 'static,
-    ) -> Self {
-        self.0.rules.lifetime = Some(Arc::new(move |value| lifetime(value).into()));
+    ) -> Self
+    where
+        V: 'static,
+    {
+        self.0.recipe.rules.lifetime = erase(move |value| lifetime(value).into());
         self
     }
 
@@ -185,6 +170,43 @@ impl<V> Policy<V> {
     /// Default: not at all.
     pub fn stale_if_error(self, window: Duration) -> Self {
         self.set(|settings| settings.stale_if_error = window)
+    }
+
+    /// Which errors of the loader [`stale_if_error`](Self::stale_if_error) applies to. Any other
+    /// removes the entry. `E` must be the loader's error type. Default: all.
+    pub fn stale_if<E: 'static>(
+        mut self,
+        is_transient: impl Fn(&E) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.0.recipe.rules.stale_if = erase(move |error| Some(is_transient(error)));
+        self
+    }
+
+    /// Gives each value tags that only it can tell, as [`tag`](crate::tag) does.
+    pub fn tags_from<T>(mut self, tags: impl Fn(&V) -> T + Send + Sync + 'static) -> Self
+    where
+        V: 'static,
+        T: IntoIterator<Item: AsRef<str>>,
+    {
+        self.0.recipe.rules.tags_from = erase(move |value| {
+            Some(tags(value).into_iter().map(|tag| tag.as_ref().into()).collect())
+        });
+        self
+    }
+
+    /// What the loader reads from other caches does not bound its result.
+    pub fn independent(self) -> Self {
+        self.set(|settings| settings.is_independent = true)
+    }
+
+    /// Shares a value through Redis only if it comes back from serde equal, which finds a field
+    /// under `#[serde(skip)]`. `#[cached]` does this by itself.
+    pub fn check_equality(mut self) -> Self
+    where
+        V: PartialEq + 'static,
+    {
+        self.0.recipe.rules.compare = Some(crate::codec::compare_by_eq::<V>);
+        self
     }
 
     /// A load that starts within this time after an invalidation is not kept, which covers a
@@ -217,13 +239,16 @@ impl<V> Policy<V> {
     }
 
     /// Counts each value towards `capacity` by its size, usually in bytes.
-    pub fn weigher(mut self, weigher: impl Fn(&V) -> usize + Send + Sync + 'static) -> Self {
-        self.0.rules.weigher = Some(Arc::new(move |value| weigher(value) as u64));
+    pub fn weigher(mut self, weigher: impl Fn(&V) -> usize + Send + Sync + 'static) -> Self
+    where
+        V: 'static,
+    {
+        self.0.recipe.rules.weigher = erase(move |value| Some(weigher(value)));
         self
     }
 
-    /// With Redis, how often a local copy is checked against it. This bounds staleness when
-    /// notices fail. Default: 30 seconds.
+    /// With Redis, how long a node that hears nothing from it goes on serving its copies.
+    /// Default: 30 seconds.
     pub fn local_ttl(self, longest: Duration) -> Self {
         self.set(|settings| settings.local_ttl = longest)
     }
@@ -236,57 +261,36 @@ impl<V> Policy<V> {
 
     /// Which strategy this is.
     pub fn strategy(&self) -> Strategy {
-        self.0.settings.strategy
+        self.0.recipe.settings.strategy
     }
 
     /// Checks that the options are in range and agree with each other.
     pub fn validate(&self) -> Result<(), ConfigError> {
-        self.0.settings.validate()
+        self.0.recipe.settings.validate()
     }
 
     pub(crate) fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(&mut self.0.settings);
+        change(&mut self.0.recipe.settings);
         self
     }
 
     pub(crate) fn exact(
         mut self,
         rule: impl Fn(&V) -> Option<Lifetime> + Send + Sync + 'static,
-    ) -> Self {
-        self.0.rules.exact = Some(Arc::new(rule));
+    ) -> Self
+    where
+        V: 'static,
+    {
+        self.0.recipe.rules.exact = erase(rule);
         self
-    }
-
-    pub(crate) fn is_exact(&self) -> bool {
-        self.0.rules.exact.is_some()
     }
 
     pub(crate) fn has_weigher(&self) -> bool {
-        self.0.rules.weigher.is_some()
+        self.0.recipe.rules.weigher.is_some()
     }
 
-    /// Tells the policy how to recognise `None`, which takes knowledge of `V`.
-    pub(crate) fn none_is(mut self, is_none: fn(&V) -> bool) -> Self {
-        self.0.rules.is_none = is_none;
-        self
-    }
-
-    /// A policy that keeps nothing, and whose numbers are all valid.
-    pub(crate) fn disabled() -> Self {
-        Self::new(Strategy::Ttl).set(|settings| settings.enabled = false)
-    }
-
-    pub(crate) fn settings(&self) -> &Settings {
-        &self.0.settings
-    }
-
-    pub(crate) fn weight(&self, value: &V) -> u64 {
-        self.0.rules.weigher.as_ref().map_or(1, |weigher| weigher(value).max(1))
-    }
-
-    pub(crate) fn local_bound(&self) -> u64 {
-        let default = if self.has_weigher() { 64 << 20 } else { 100_000 };
-        self.0.settings.capacity.unwrap_or(default)
+    pub(crate) fn into_recipe(self) -> Recipe {
+        self.0.recipe
     }
 }
 
@@ -300,12 +304,12 @@ impl<V> Deref for Policy<V> {
 
 impl<V> Clone for Policy<V> {
     fn clone(&self) -> Self {
-        Self(self.0.duplicate())
+        Self::of(self.0.recipe.clone())
     }
 }
 
 impl<V> fmt::Debug for Policy<V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Policy").field(&self.0.settings).finish()
+        f.debug_tuple("Policy").field(&self.0.recipe.settings).finish()
     }
 }

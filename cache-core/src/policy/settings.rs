@@ -3,15 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use cache_options::Rule;
+
 use crate::ConfigError;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
-
-/// The longest duration that any setting takes.
-pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
-/// Redis counts in milliseconds.
-pub(crate) const SHORTEST: Duration = Duration::from_millis(1);
 
 /// Which recipe a [`Policy`](super::Policy) follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +43,7 @@ impl Strategy {
 pub(crate) struct Settings {
     pub(crate) strategy: Strategy,
     pub(crate) enabled: bool,
+    pub(crate) is_independent: bool,
     pub(crate) ttl: Duration,
     pub(crate) refresh_after: Option<Duration>,
     pub(crate) live_below: u64,
@@ -68,13 +66,10 @@ impl Settings {
         Self {
             strategy,
             enabled: true,
-            ttl: match strategy {
-                Strategy::Ttl => 5 * MINUTE,
-                Strategy::Negative => 10 * MINUTE,
-                Strategy::Refresh | Strategy::Quota => 20 * MINUTE,
-                Strategy::Lock => 60 * MINUTE,
-            },
-            refresh_after: (strategy == Strategy::Refresh).then_some(5 * MINUTE),
+            is_independent: false,
+            ttl: cache_options::default_ttl(strategy.as_str()),
+            refresh_after: (strategy == Strategy::Refresh)
+                .then_some(cache_options::DEFAULT_REFRESH_AFTER),
             live_below: 100,
             per_second: 100.0,
             min_ttl: None,
@@ -98,9 +93,15 @@ impl Settings {
     /// The shortest life of a quota, and zero for anything else.
     pub(crate) fn floor(&self) -> Duration {
         match self.strategy {
-            Strategy::Quota => self.min_ttl.unwrap_or(5 * SECOND).min(self.ttl),
+            Strategy::Quota => self.min_ttl.unwrap_or_default().min(self.ttl),
             _ => Duration::ZERO,
         }
+    }
+
+    /// Whether a lifetime counts from the start of the load, as spending does from the reading of a balance.
+    #[inline]
+    pub(crate) fn counts_from_reading(&self) -> bool {
+        self.strategy == Strategy::Quota && self.floor().is_zero()
     }
 
     pub(crate) fn ttl_of_empties(&self) -> Duration {
@@ -112,7 +113,7 @@ impl Settings {
 
     /// How old a remembered token may be. Trust counts from its reading, so it cannot be much.
     pub(crate) fn token_age(&self) -> Duration {
-        self.local_ttl / 10
+        self.local_ttl / 2
     }
 
     pub(crate) fn longest_life(&self) -> Duration {
@@ -151,55 +152,35 @@ impl Settings {
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
-        let zero = Duration::ZERO;
-        for (option, value, least) in [
-            ("ttl", Some(self.ttl), SHORTEST),
-            ("refresh_after", self.refresh_after, SHORTEST),
-            ("lease", Some(self.lease), SHORTEST),
-            ("max_load", Some(self.max_load), SHORTEST),
-            ("wait", Some(self.wait), if self.is_lock() { zero } else { SHORTEST }),
-            ("min_ttl", self.min_ttl, zero),
-            ("empty_ttl", self.empty_ttl, zero),
-            ("stale_if_error", Some(self.stale_if_error), zero),
-            ("hold_off", Some(self.hold_off), zero),
-            ("local_ttl", Some(self.local_ttl), zero),
-        ] {
-            value.map_or(Ok(()), |value| check_duration(option, value, least))?;
-        }
-        let ttl = self.ttl;
-        let (option, problem) = match (self.refresh_after, self.min_ttl) {
-            (Some(_), _) if self.strategy != Strategy::Refresh => {
-                ("refresh_after", "belongs to the `refresh` strategy".into())
-            }
-            (Some(after), _) if after >= ttl => {
-                ("refresh_after", format!("is {after:?}, but must be less than `ttl`, {ttl:?}"))
-            }
-            (_, Some(least)) if least > ttl => {
-                ("min_ttl", format!("is {least:?}, but cannot be more than `ttl`, {ttl:?}"))
-            }
-            _ if !(0.0..1.0).contains(&self.jitter) => {
-                ("jitter", format!("is {}, but must be at least 0 and less than 1", self.jitter))
-            }
-            _ if !(self.per_second.is_finite() && self.per_second > 0.0) => {
-                ("per_second", format!("is {}, but must be more than 0", self.per_second))
-            }
-            _ => return Ok(()),
+        let strategy = self.strategy.as_str();
+        let check = |rule: &Rule| {
+            let duration = match rule.name {
+                "ttl" => Some(self.ttl),
+                "refresh_after" => self.refresh_after,
+                "min_ttl" => self.min_ttl,
+                "empty_ttl" => self.empty_ttl,
+                "stale_if_error" => Some(self.stale_if_error),
+                "hold_off" => Some(self.hold_off),
+                "wait" => Some(self.wait),
+                "lease" => Some(self.lease),
+                "max_load" => Some(self.max_load),
+                "local_ttl" => Some(self.local_ttl),
+                "jitter" => return rule.check_number(self.jitter),
+                "per_second" => return rule.check_number(self.per_second),
+                _ => None,
+            };
+            let Some(duration) = duration else { return Ok(()) };
+            rule.check_strategy(strategy)?;
+            rule.check_duration(duration, strategy)?;
+            rule.check_against_ttl(duration, self.ttl)
         };
-        Err(ConfigError::Invalid { option, problem })
+        cache_options::CACHE.iter().try_for_each(|rule| {
+            check(rule).map_err(|problem| ConfigError::invalid(rule.name, problem))
+        })
     }
 }
 
-pub(crate) fn check_duration(
-    option: &'static str,
-    value: Duration,
-    least: Duration,
-) -> Result<(), ConfigError> {
-    if (least..=LONGEST).contains(&value) {
-        Ok(())
-    } else {
-        Err(ConfigError::invalid(
-            option,
-            format!("is {value:?}, but must be from {least:?} to 10 years"),
-        ))
-    }
+/// Checks an option that no strategy bears on.
+pub(crate) fn check_duration(rule: &Rule, value: Duration) -> Result<(), ConfigError> {
+    rule.check_duration(value, "").map_err(|problem| ConfigError::invalid(rule.name, problem))
 }

@@ -1,9 +1,11 @@
 //! The one decision that a strategy makes: how long to keep a result, if at all.
 
+use std::any::Any;
 use std::time::Duration;
 
-use super::settings::SHORTEST;
-use super::{Policy, Strategy};
+use cache_options::SHORTEST;
+
+use super::{Rules, Settings, Strategy};
 
 /// How long a value lives, from the end of its load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,11 +27,16 @@ impl Lifetime {
     }
 }
 
-impl<V> Policy<V> {
+impl Rules {
     /// `None` declines the value. `luck`, from 0 to 1, says how much of the jitter to apply.
-    pub(crate) fn verdict(&self, value: &V, luck: f64) -> Option<Lifetime> {
-        let (rules, settings) = (&self.0.rules, &self.0.settings);
-        if let Some(exact) = &rules.exact {
+    pub(crate) fn verdict(
+        &self,
+        settings: &Settings,
+        value: &dyn Any,
+        is_none: bool,
+        luck: f64,
+    ) -> Option<Lifetime> {
+        if let Some(exact) = &self.exact {
             let life = exact(value)?;
             let usable = life.usable.min(settings.ttl);
             let life = Lifetime {
@@ -39,25 +46,27 @@ impl<V> Policy<V> {
             };
             return (life.total() >= SHORTEST).then_some(life);
         }
-        let empty =
-            (rules.is_none)(value) || rules.empty.as_ref().is_some_and(|empty| empty(value));
+        let empty = is_none || self.empty.as_ref().is_some_and(|empty| empty(value) == Some(true));
         let mut longest = match settings.strategy {
             Strategy::Negative if !empty => return None,
             _ if empty => settings.ttl_of_empties(),
             Strategy::Quota => {
                 let amount =
-                    rules.amount.as_ref()?(value).filter(|n| *n >= settings.live_below as f64)?;
+                    self.amount.as_ref()?(value).filter(|n| *n >= settings.live_below as f64)?;
                 let earned = Duration::try_from_secs_f64(amount / settings.per_second);
                 earned.unwrap_or(settings.ttl).clamp(settings.floor(), settings.ttl)
             }
             _ => settings.ttl,
         };
-        if let Some(lifetime) = &rules.lifetime {
+        if let Some(lifetime) = &self.lifetime {
             longest = longest.min(lifetime(value)?);
         }
-        let scale = 1.0 - settings.jitter * luck;
-        let shortened =
-            |full: Duration| full.mul_f64(scale).max(settings.floor()).max(SHORTEST).min(full);
+        let cut = |full: Duration| {
+            Duration::from_nanos((full.as_nanos() as u64 as f64 * settings.jitter * luck) as u64)
+        };
+        let shortened = |full: Duration| {
+            full.saturating_sub(cut(full)).max(settings.floor()).max(SHORTEST).min(full)
+        };
         let usable = shortened(longest);
         let fresh = settings.refresh_after.map_or(usable, |after| shortened(after).min(usable));
         (usable >= SHORTEST).then_some(Lifetime {
@@ -71,13 +80,15 @@ impl<V> Policy<V> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Policy;
 
     fn secs(n: u64) -> Duration {
         Duration::from_secs(n)
     }
 
-    fn life<V>(policy: &Policy<V>, value: V, luck: f64) -> Option<Duration> {
-        policy.verdict(&value, luck).map(|life| life.usable)
+    fn life<V: Any>(policy: &Policy<V>, value: V, luck: f64) -> Option<Duration> {
+        let recipe = &policy.0.recipe;
+        recipe.rules.verdict(&recipe.settings, &value, false, luck).map(|life| life.usable)
     }
 
     #[test]
@@ -86,7 +97,7 @@ mod tests {
         for (amount, expected) in [
             (-1, None),
             (99, None),
-            (100, Some(5)),
+            (100, Some(1)),
             (500, Some(5)),
             (6000, Some(60)),
             (i64::MAX, Some(1200)),
@@ -101,7 +112,7 @@ mod tests {
     #[test]
     fn jitter_only_shortens_and_respects_min_ttl() {
         assert_eq!(life(&Policy::ttl(secs(100)), (), 1.0), Some(secs(90)));
-        assert_eq!(life(&Policy::quota(|n: &u32| *n), 520, 1.0), Some(secs(5)));
+        assert_eq!(life(&Policy::quota(|n: &u32| *n).min_ttl(secs(5)), 520, 1.0), Some(secs(5)));
     }
 
     #[test]

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::store::LEASE;
 use super::{Loaded, Preload, off_thread};
-use crate::engine::{MAX_FAILURES, Returns, Value};
-use crate::observe::{Count, Outcome, observe_load};
-use crate::{Error, LoadError};
+use crate::clock::Instant;
+use crate::engine::MAX_FAILURES;
+use crate::front::Returns;
+use crate::observe::{Count, Outcome};
+use crate::redis::Renewal;
+use crate::{Error, LoadError, Value};
 
 /// How often a caller who waits for the first load asks Redis again, in case a notice was lost.
 const POLL: Duration = Duration::from_millis(200);
@@ -27,7 +29,8 @@ pub(crate) struct Build<V: Value> {
     in_redis: bool,
     /// This node's snapshot when the build began.
     replaces: Option<u64>,
-    ended: CancellationToken,
+    slot: usize,
+    cleared_at: u64,
 }
 
 impl<V: Value> Preload<V> {
@@ -39,6 +42,8 @@ impl<V: Value> Preload<V> {
         if let Some(fault) = &self.fault {
             return Err(Error::Config(fault.clone()).into());
         }
+        // That finds the slot which this code uses.
+        self.sync().await;
         let mut build = self.start(true).ok_or(Error::Superseded)?;
         if !build.lease(true).await.map_err(Error::Redis)? {
             return Err(Error::Superseded.into());
@@ -54,12 +59,13 @@ impl<V: Value> Preload<V> {
         let build = loop {
             let changed = self.changed.notified();
             self.sync().await;
-            if let Some(loaded) = self.current() {
+            if let Some(loaded) = self.current().and_then(|_| self.witnessed()) {
                 self.stats.record(&self.name, outcome, reason);
-                return R::from_result(Ok(loaded.value.clone()));
+                return R::from_result(Ok(V::clone(&loaded.value)));
             }
-            if self.state.lock().failures >= failures + MAX_FAILURES {
+            if self.state.lock().failures >= failures + MAX_FAILURES as usize {
                 self.stats.record(&self.name, Outcome::Pass, "loads_failing");
+                crate::context::note_declined(&self.name);
                 return R::from_result(self.run(async { load.await.into_result() }).await);
             }
             let force = self.fault.is_some() || self.has_lost_patience();
@@ -77,7 +83,12 @@ impl<V: Value> Preload<V> {
             Ok(value) => value,
             Err(error) => return R::from_result(Err(error)),
         };
+        let id = build.id;
         build.publish_or_keep(value.clone()).await;
+        if self.witnessed().is_none_or(|loaded| loaded.version != id) {
+            // The value was not kept, so nothing that is made from it may be.
+            crate::context::note_declined(&self.name);
+        }
         R::from_result(Ok(value))
     }
 
@@ -95,6 +106,17 @@ impl<V: Value> Preload<V> {
         }
     }
 
+    /// Puts this node's snapshot in the place of an older one.
+    pub(super) async fn republish(self: Arc<Self>, held: Arc<Loaded<V>>) {
+        self.state.lock().slot = held.slot.unwrap_or(0);
+        if let Some(mut build) = self.start(false)
+            && build.lease(false).await == Ok(true)
+            && build.cleared_at <= held.cleared_at
+        {
+            let _ = build.send(held.value.clone(), Some(held.born)).await;
+        }
+    }
+
     fn has_lost_patience(&self) -> bool {
         let (now, mut state) = (self.hub.node.clock.now(), self.state.lock());
         let (since, takeovers) = state.waiting.get_or_insert((now, 0));
@@ -107,7 +129,13 @@ impl<V: Value> Preload<V> {
 
     async fn run<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         self.stats.bump(Count::Load);
-        observe_load(&self.name, &self.hub.node.clock, 1, false, load).await.inspect_err(|_| {
+        let (started, span) = (
+            self.hub.node.clock.now(),
+            tracing::info_span!("cache_load", cache = &*self.name, keys = 1, refresh = false),
+        );
+        let result = crate::untracked(load).instrument(span).await;
+        self.load_timer.record(self.hub.node.clock.now(), started);
+        result.inspect_err(|_| {
             self.stats.bump(Count::LoadError);
             let mut state = self.state.lock();
             (state.failures, state.waiting) = (state.failures + 1, None);
@@ -125,7 +153,8 @@ impl<V: Value> Preload<V> {
                 token: None,
                 in_redis: false,
                 replaces: self.version(),
-                ended: CancellationToken::new(),
+                slot: state.slot,
+                cleared_at: state.last_clear.map_or(0, |(at, _)| at),
             }
         })
     }
@@ -137,83 +166,85 @@ impl<V: Value> Build<V> {
         let Some(store) = &self.preload.store else {
             return Ok(force || self.preload.current().is_none());
         };
-        let unreadable = self
-            .preload
-            .state
-            .lock()
-            .unreadable
-            .map_or(String::new(), |build| format!("{build:016x}"));
+        let useless = self.preload.state.lock().useless[self.slot]
+            .map_or(String::new(), |(build, _)| format!("{build:016x}"));
         self.in_redis = store.remote.link.outage().is_none();
-        let request =
-            store.request(if force { "seize" } else { "take" }, &format!("{:016x}", self.id));
-        self.token = store.run(request.arg(unreadable)).await?.token;
+        let request = store.request(
+            self.slot,
+            if force { "seize" } else { "take" },
+            &format!("{:016x}", self.id),
+        );
+        let state = store.run(self.slot, request.arg(useless)).await?;
+        (self.token, self.cleared_at) = (state.token, state.cleared_at);
         self.in_redis = self.token.is_some();
         if let Some(token) = &self.token {
-            // In a task of its own, since a loader may compute for long without yielding.
-            let (remote, renewal) = (store.remote.clone(), store.request("renew", token));
-            store.remote.spawn_daemon(
-                self.ended
-                    .clone()
-                    .run_until_cancelled_owned(async move {
-                        loop {
-                            tokio::time::sleep(LEASE / 3).await;
-                            // A lease that is lost shows when the build writes.
-                            let _ = remote.link.run::<()>(&renewal).await;
-                        }
-                    })
-                    .map(drop),
-            );
+            let renewal = Renewal::Request(store.request(self.slot, "renew", token).into());
+            store.remote.keep_lease(self.id, renewal, LEASE, cache_options::LONGEST);
         }
         Ok(self.in_redis)
     }
 
     async fn publish(mut self, value: V) -> Result<(), Error> {
-        let loaded = self.loaded(value);
-        self.send(loaded).await
+        self.send(value.into(), None).await
     }
 
     /// For a reader, whom no failure of Redis may reach.
     async fn publish_or_keep(mut self, value: V) {
-        let loaded = self.loaded(value);
-        match self.send(loaded.clone()).await {
+        let value = Arc::new(value);
+        match self.send(value.clone(), None).await {
             Ok(()) | Err(Error::Superseded) => {}
             Err(error) => {
-                tracing::warn!(cache = &*self.preload.name, %error, "preloaded data is kept on this node only");
-                let _ = self.install(loaded);
+                let cache = &*self.preload.name;
+                if !matches!(error, Error::Value(_)) {
+                    tracing::warn!(cache, %error, "preloaded data is kept on this node only");
+                } else if !std::mem::replace(&mut self.preload.state.lock().is_unshareable, true) {
+                    tracing::error!(cache, %error, "preloaded data stays in this process");
+                }
+                let _ = self.install(value);
             }
         }
     }
 
-    fn loaded(&self, value: V) -> Arc<Loaded<V>> {
-        Arc::new(Loaded { value, version: self.id, born: self.preload.hub.node.clock.now() })
+    fn loaded(&self, value: Arc<V>, born: Instant, slot: Option<usize>) -> Arc<Loaded<V>> {
+        Arc::new(Loaded { value, version: self.id, born, slot, cleared_at: self.cleared_at })
     }
 
-    async fn send(&mut self, loaded: Arc<Loaded<V>>) -> Result<(), Error> {
+    /// Publishes a value that is new, or else was `born` then.
+    async fn send(&mut self, value: Arc<V>, born: Option<Instant>) -> Result<(), Error> {
         let preload = self.preload.clone();
-        let Some(store) = &preload.store else { return self.install(loaded) };
+        let Some(store) = &preload.store else { return self.install(value) };
         let token = self
             .token
             .as_deref()
             .ok_or(crate::RedisError::Unreachable("the lease could not be taken".into()))?;
-        let (encode, value) = (preload.codec.encode, loaded.clone());
-        let bytes = off_thread(move || encode(&value.value)).await;
+        let (encode, shared) = (preload.format.encode.clone(), value.clone());
+        let bytes = off_thread(move || encode(&shared))
+            .await
+            .ok_or(Error::Value("its `Serialize` panicked".into()))?;
         store
-            .upload(token, &bytes.ok_or(Error::Value("its `Serialize` panicked".into()))??)
+            .upload(
+                self.slot,
+                token,
+                &bytes.map_err(|problem| Error::Value(problem.to_string().into()))?,
+            )
             .await?;
         // No check of Redis may come between the publishing and this node's own swap.
         let _syncing = preload.syncing.lock().await;
         let clears = preload.state.lock().clears;
-        store.publish(token, self.id).await?;
+        let now = preload.hub.node.clock.now();
+        let born = born.unwrap_or(now);
+        store.publish(self.slot, token, self.id, now - born).await?;
         self.in_redis = false;
         preload
-            .swap(Some(loaded), |state| state.clears == clears)
+            .swap(Some(self.loaded(value, born, Some(self.slot))), |state| state.clears == clears)
             .then_some(())
             .ok_or(Error::Superseded)
     }
 
     /// Swaps the snapshot in on this node alone, if the build still has this node's lease and no newer
     /// snapshot has come from Redis.
-    fn install(&self, loaded: Arc<Loaded<V>>) -> Result<(), Error> {
+    fn install(&self, value: Arc<V>) -> Result<(), Error> {
+        let loaded = self.loaded(value, self.preload.hub.node.clock.now(), None);
         let allowed = self.preload.fault.is_none()
             && self.preload.swap(Some(loaded), |state| {
                 state.building == Some(self.id) && self.preload.version() == self.replaces
@@ -224,10 +255,10 @@ impl<V: Value> Build<V> {
 
 impl<V: Value> Drop for Build<V> {
     fn drop(&mut self) {
-        self.ended.cancel();
+        self.preload.store.iter().for_each(|store| store.remote.drop_lease(self.id));
         self.preload.state.lock().building.take_if(|building| *building == self.id);
         match &self.preload.store {
-            Some(store) if self.in_redis => store.abandon(self.id),
+            Some(store) if self.in_redis => store.abandon(self.slot, self.id),
             // A build that was refused the lease has nothing to tell those who wait.
             Some(store) if self.token.is_none() && store.remote.link.outage().is_none() => return,
             _ => {}

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 
 use super::Preload;
-use crate::backend::Managed;
 use crate::key::Key;
-use crate::observe::{Counters, SnapshotReport};
-use crate::policy::Tuning;
-use crate::{ConfigError, Error, Inspection, Invalidation, Policy, Strategy, Value};
+use crate::observe::{Counters, Size, SnapshotReport};
+use crate::policy::{Settings, Tuning};
+use crate::registry::Managed;
+use crate::{ConfigError, Error, Inspection, Invalidation, Strategy, Value};
 
 fn keyless() -> Error {
     Error::Key("preloaded data has no keys".into())
@@ -32,10 +32,10 @@ impl<V: Value> Managed for Preload<V> {
     }
 
     fn tune(&self, tuning: &Tuning) {
-        if let Ok(policy) =
-            tuning.apply(Policy::<()>::new(Strategy::Ttl).local_ttl(self.local_ttl.0))
+        if let Ok(settings) = tuning
+            .apply_to(Settings { local_ttl: self.local_ttl.0, ..Settings::new(Strategy::Ttl) })
         {
-            *self.local_ttl.1.lock() = policy.settings().local_ttl;
+            *self.local_ttl.1.lock() = settings.local_ttl;
             self.news.notify_one();
         }
     }
@@ -44,9 +44,19 @@ impl<V: Value> Managed for Preload<V> {
         &self.stats
     }
 
-    fn size(&self) -> (u64, u64) {
-        let items = self.current().map_or(0, |loaded| (self.len)(&loaded.value)) as u64;
-        (items, items)
+    #[cfg(feature = "metrics")]
+    fn load_timer(&self) -> &crate::observe::LoadTimer {
+        &self.load_timer
+    }
+
+    /// Its watcher would have to find the snapshot again.
+    fn is_disposable(&self) -> bool {
+        false
+    }
+
+    fn size(&self) -> Size {
+        let items = self.current().map_or(0, |loaded| (self.format.len)(&loaded.value)) as u64;
+        Size { entries: items, weight: items, bytes: 0 }
     }
 
     fn describe(&self) -> (&'static str, BTreeMap<&'static str, String>) {

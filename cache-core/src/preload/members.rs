@@ -3,19 +3,21 @@
 use std::any::TypeId;
 use std::borrow::Borrow;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use foldhash::HashSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::codec::{self, Codec};
+use super::Format;
+use crate::codec::{Codec, Unreadable, Unshareable, compare_by_eq};
 
 /// What a [`PreloadedSet`](super::PreloadedSet) can hold. Integers get a compact form.
 pub trait Member: Eq + Hash + Serialize + DeserializeOwned + Send + Sync + 'static {}
 
 impl<T: Eq + Hash + Serialize + DeserializeOwned + Send + Sync + 'static> Member for T {}
 
-pub(super) enum Members<T> {
+pub(crate) enum Members<T> {
     /// Integers that lie close together: one bit for each from `first` on.
     Dense {
         first: u64,
@@ -23,7 +25,8 @@ pub(super) enum Members<T> {
         len: usize,
     },
     Sparse(HashSet<u64>),
-    Other(HashSet<T>),
+    /// The word is part of the stored format.
+    Other((String, HashSet<T>)),
 }
 
 fn is_integer<T: 'static>() -> bool {
@@ -64,7 +67,7 @@ fn integer<Q: Hash + ?Sized>(value: &Q) -> u64 {
 impl<T: Member> Members<T> {
     pub(super) fn new(items: Vec<T>) -> Self {
         if !is_integer::<T>() {
-            return Self::Other(items.into_iter().collect());
+            return Self::Other(("items".into(), items.into_iter().collect()));
         }
         Self::of_integers(&items.into_iter().map(|item| integer(&item)).collect::<Vec<_>>())
     }
@@ -111,7 +114,7 @@ impl<T: Member> Members<T> {
                     .is_some_and(|word| word >> (offset % 64) & 1 == 1)
             }
             Self::Sparse(ids) => ids.contains(&integer(item)),
-            Self::Other(items) => items.contains(item),
+            Self::Other((_, items)) => items.contains(item),
         }
     }
 
@@ -119,23 +122,23 @@ impl<T: Member> Members<T> {
         match self {
             Self::Dense { len, .. } => *len,
             Self::Sparse(ids) => ids.len(),
-            Self::Other(items) => items.len(),
+            Self::Other((_, items)) => items.len(),
         }
     }
 
     /// Integers travel as the gaps between them, which take a byte each where they lie close.
-    pub(super) fn codec() -> Codec<std::sync::Arc<Self>> {
-        Codec {
-            encode: |members| members.encode(),
-            decode: |bytes| Self::decode(bytes).map(Into::into),
-            is_none: |_| false,
+    pub(crate) fn format() -> Format<Arc<Self>> {
+        Format {
+            encode: Arc::new(|members| members.encode()),
+            decode: Arc::new(|bytes| Self::decode(bytes).map(Into::into)),
+            len: |members| members.len(),
         }
     }
 
-    fn encode(&self) -> Result<Vec<u8>, crate::Error> {
+    fn encode(&self) -> Result<Vec<u8>, Unshareable> {
         let mut ids = Vec::new();
         match self {
-            Self::Other(items) => return codec::encode(&("items", items)),
+            Self::Other(items) => return Self::items_codec().encode(items),
             Self::Sparse(sparse) => {
                 ids.extend(sparse);
                 ids.sort_unstable();
@@ -156,15 +159,24 @@ impl<T: Member> Members<T> {
             // Writing to a `Vec` cannot fail.
             let _ = rmp::encode::write_uint(&mut gaps, id - std::mem::replace(&mut previous, *id));
         }
-        codec::encode(&Gaps { first, last, count: ids.len() as u64, gaps })
+        Gaps::codec().encode(&Gaps { first, last, count: ids.len() as u64, gaps })
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        if !is_integer::<T>() {
-            let (form, items): (String, _) = codec::decode(bytes)?;
-            return (form == "items").then_some(Self::Other(items));
+    fn items_codec() -> Codec {
+        let mut codec = Codec::new::<(String, HashSet<T>)>();
+        codec.compare = Some(compare_by_eq::<(String, HashSet<T>)>);
+        codec
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+        if is_integer::<T>() {
+            Self::of_gaps(Gaps::codec().decode_as(bytes)?).ok_or(Unreadable::Damaged)
+        } else {
+            Self::items_codec().decode_as(bytes).map(Self::Other)
         }
-        let Gaps { first, last, count, gaps } = codec::decode(bytes)?;
+    }
+
+    fn of_gaps(Gaps { first, last, count, gaps }: Gaps) -> Option<Self> {
         let (count, mut rest, mut id) =
             (usize::try_from(count).ok().filter(|count| *count <= gaps.len())?, &gaps[..], first);
         let ids = std::iter::from_fn(|| {
@@ -191,6 +203,14 @@ struct Gaps {
     count: u64,
     #[serde(with = "serde_bytes")]
     gaps: Vec<u8>,
+}
+
+impl Gaps {
+    fn codec() -> Codec {
+        let mut codec = Codec::new::<Self>();
+        codec.is_faithful = true;
+        codec
+    }
 }
 
 #[cfg(test)]
@@ -224,7 +244,7 @@ mod tests {
         for _ in 0..20_000 {
             let [first, last, count] = [(); 3].map(|()| rng.u64(..) >> rng.u32(..64));
             let gaps = (0..rng.u8(..20)).map(|_| rng.u8(..)).collect();
-            let bytes = codec::encode(&Gaps { first, last, count, gaps }).unwrap();
+            let bytes = Gaps::codec().encode(&Gaps { first, last, count, gaps }).unwrap();
             assert!(
                 allocation_counter::measure(|| drop(Members::<u64>::decode(&bytes))).bytes_max
                     < 4096
@@ -239,6 +259,6 @@ mod tests {
         let bytes = Members::new(vec!["a".to_owned()]).encode().unwrap();
         let names = Members::<String>::decode(&bytes).unwrap();
         assert!(names.contains("a") && !names.contains("b"));
-        assert!(Members::<u64>::decode(&Members::new(vec![1_u16, 2]).encode().unwrap()).is_none());
+        assert!(Members::<u64>::decode(&Members::new(vec![1_u16, 2]).encode().unwrap()).is_err());
     }
 }

@@ -1,6 +1,8 @@
 //! One large value that every node holds whole, and that is replaced whole.
 
 mod build;
+mod follow;
+mod format;
 mod managed;
 mod members;
 mod set;
@@ -14,17 +16,19 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub(crate) use self::format::Format;
 pub use self::members::Member;
+pub(crate) use self::members::Members;
 pub use self::set::{PreloadedSet, Progress, Snapshot};
-use self::store::{Published, Store};
-use crate::backend::{Hub, Identity, Managed, Owner};
+use self::store::{SLOTS, Store};
 use crate::clock::Instant;
-use crate::codec::Codec;
-use crate::engine::Value;
-use crate::node::{Listener, News, Target, Topic};
-use crate::observe::{Count, Counters, Outcome};
+use crate::context::{self, Mode};
+use crate::hub::Hub;
+use crate::node::{Listener, News, Proof, Target, Topic, Witness};
+use crate::observe::{Counters, LoadTimer, Outcome};
 use crate::policy::Settings;
-use crate::{Backend, ConfigError, Error, Invalidation, RedisError, Stats};
+use crate::registry::Managed;
+use crate::{ConfigError, Error, Invalidation, Stats, Value};
 
 /// How long Redis remembers a clear, for nodes that were cut off when it happened.
 const CLEAR_MEMORY: Duration = Duration::from_secs(7 * 86_400);
@@ -38,9 +42,8 @@ pub struct Preload<V> {
     name: Arc<str>,
     hub: Arc<Hub>,
     store: Option<Store>,
-    codec: Codec<V>,
-    /// How many items a value has.
-    len: fn(&V) -> usize,
+    format: Format<V>,
+    load_timer: LoadTimer,
     fault: Option<ConfigError>,
     /// As the code has it, and with the config file's change.
     local_ttl: (Duration, Mutex<Duration>),
@@ -54,9 +57,14 @@ pub struct Preload<V> {
 }
 
 pub(crate) struct Loaded<V> {
-    value: V,
+    value: Arc<V>,
     version: u64,
+    /// Never later than the truth.
     born: Instant,
+    /// Where Redis has it, unless it is this node's alone.
+    slot: Option<usize>,
+    /// The time on Redis's clock of the last clear before it, or zero.
+    cleared_at: u64,
 }
 
 #[derive(Default)]
@@ -64,8 +72,14 @@ struct State {
     /// The build that has this node's lease.
     building: Option<u64>,
     clears: u64,
-    /// A snapshot in Redis that this code cannot decode.
-    unreadable: Option<u64>,
+    /// For each slot, a snapshot in it that is of no use, and whether other code may be using it.
+    useless: [Option<(u64, bool)>; SLOTS],
+    /// Where this node's next build goes.
+    slot: usize,
+    /// The time on Redis's clock of the last clear, and when this node first saw that.
+    last_clear: Option<(u64, Instant)>,
+    /// Whether a value has turned out not to survive the trip.
+    is_unshareable: bool,
     /// How many loads have failed on this node.
     failures: usize,
     /// Since when callers have waited for a first load, and how often one has been taken over.
@@ -73,40 +87,12 @@ struct State {
     last_rebuild: Option<Instant>,
 }
 
-impl Backend {
-    pub(crate) fn preload<V: Value>(
-        &self,
-        name: &str,
-        owner: Owner,
-        settings: Settings,
-        codec: Codec<V>,
-        len: fn(&V) -> usize,
-    ) -> Arc<Preload<V>> {
-        let make =
-            || self.registry().enlist(Preload::new(self.hub(), name, Ok(&settings), codec, len));
-        self.registry()
-            .claim(name, Identity { owner, settings: settings.clone() }, make)
-            .unwrap_or_else(|fault| self.faulty_preload(name, fault, codec))
-    }
-
-    pub(crate) fn faulty_preload<V: Value>(
-        &self,
-        name: &str,
-        fault: ConfigError,
-        codec: Codec<V>,
-    ) -> Arc<Preload<V>> {
-        tracing::error!(cache = name, error = %fault, "the preloaded data is misconfigured, so it is never kept");
-        Preload::new(self.hub(), name, Err(fault), codec, |_| 0)
-    }
-}
-
 impl<V: Value> Preload<V> {
-    fn new(
+    pub(crate) fn new(
         hub: &Arc<Hub>,
         name: &str,
         settings: Result<&Settings, ConfigError>,
-        codec: Codec<V>,
-        len: fn(&V) -> usize,
+        format: Format<V>,
     ) -> Arc<Self> {
         let name: Arc<str> = name.into();
         let shared = hub.remote.as_ref().zip(settings.as_ref().ok().copied());
@@ -118,8 +104,8 @@ impl<V: Value> Preload<V> {
             store: shared.map(|(remote, settings)| Store::new(remote, &name, settings.version)),
             name: name.clone(),
             hub: hub.clone(),
-            codec,
-            len,
+            format,
+            load_timer: LoadTimer::new(&name),
             local_ttl: (local_ttl, Mutex::new(local_ttl)),
             fault: settings.err(),
             state: Mutex::default(),
@@ -138,20 +124,35 @@ impl<V: Value> Preload<V> {
         preload
     }
 
-    /// Follows Redis in the background, so that readers never wait for it.
-    async fn watch(preload: Weak<Self>, news: Arc<Notify>, mut pause: Duration) {
-        loop {
-            let _ = tokio::time::timeout(pause, news.notified()).await;
-            let Some(preload) = preload.upgrade() else { return };
-            let period = Duration::from_millis(10).max(*preload.local_ttl.1.lock());
-            pause = if preload.sync().await { period } else { period.min(Duration::from_secs(1)) };
-        }
+    #[inline]
+    pub(crate) fn read<R>(&self, read: impl FnOnce(&V) -> R) -> Option<R> {
+        let found = match Mode::current().has(Mode::TRACKED) {
+            true => self.witnessed().map(|loaded| read(&loaded.value)),
+            false => self.current.load().as_ref().map(|loaded| read(&loaded.value)),
+        };
+        found.inspect(|_| self.stats.record(&self.name, Outcome::LocalHit, "fresh"))
+    }
+
+    /// The snapshot, on which the load around the caller comes to depend.
+    #[cold]
+    fn witnessed(&self) -> Option<Arc<Loaded<V>>> {
+        let Some(collector) = Mode::current().has(Mode::TRACKED).then(context::collector).flatten()
+        else {
+            return self.current();
+        };
+        // The tag is taken first, so no swap falls between.
+        let tag = self.hub.node.tags.get(&Target::Preload(self.name.clone()));
+        let loaded = self.current();
+        let proof = self.store.as_ref().zip(loaded.as_ref()).and_then(|(store, loaded)| {
+            Some(Proof::Snapshot { slot: store.slots[loaded.slot?].clone(), build: loaded.version })
+        });
+        collector.lock().add_witness(Witness { tag, proof }, &self.hub.node);
+        loaded
     }
 
     #[inline]
-    pub(crate) fn read<R>(&self, read: impl FnOnce(&V) -> R) -> Option<R> {
-        let found = self.current.load().as_ref().map(|loaded| read(&loaded.value));
-        found.inspect(|_| self.stats.record(&self.name, Outcome::LocalHit, "fresh"))
+    pub(crate) fn must_ask_redis(&self) -> bool {
+        Mode::current().has(Mode::FRESH) && self.store.is_some()
     }
 
     fn current(&self) -> Option<Arc<Loaded<V>>> {
@@ -175,69 +176,9 @@ impl<V: Value> Preload<V> {
 
     /// Without a pause, nodes whose rebuilds fail would prompt each other for ever.
     fn may_rebuild(&self) -> bool {
-        let (last, pause) = (self.state.lock().last_rebuild, *self.local_ttl.1.lock());
-        last.is_none_or(|last| self.hub.node.clock.now() >= last + pause)
-    }
-
-    /// Catches up with Redis, and says whether it could be asked.
-    async fn sync(&self) -> bool {
-        let Some(store) = &self.store else { return true };
-        let asked = self.hub.node.clock.now();
-        let mut last_began = self.syncing.lock().await;
-        if *last_began > asked {
-            return true;
-        }
-        let began = self.hub.node.clock.now();
-        let outcome = self.fetch(store).await;
-        match &outcome {
-            Ok(()) => *last_began = began,
-            Err(_) => self.stats.bump(Count::RedisError),
-        }
-        outcome.is_ok()
-    }
-
-    async fn fetch(&self, store: &Store) -> Result<(), RedisError> {
-        let clears = self.state.lock().clears;
-        let uncleared = |state: &State| state.clears == clears;
-        let mut incomplete = None;
-        loop {
-            let state = store.run(store.request("check", "")).await?;
-            let unreadable = self.state.lock().unreadable;
-            let Some(published) =
-                state.published.filter(|published| Some(published.build) != unreadable)
-            else {
-                if state.cleared && state.published.is_none() {
-                    self.swap(None, uncleared);
-                }
-                self.missing.store(self.may_rebuild() && self.current.load().is_some(), Relaxed);
-                return Ok(());
-            };
-            if self.version() == Some(published.build) {
-                return Ok(());
-            }
-            let loaded = match store.download(published).await? {
-                // Chunks vanish when a newer snapshot is published.
-                None if incomplete.replace(published.build) != Some(published.build) => continue,
-                None => None,
-                Some(chunks) => self.decode(published, chunks).await,
-            };
-            if loaded.is_some() {
-                self.swap(loaded, uncleared);
-                return Ok(());
-            }
-            tracing::warn!(
-                cache = &*self.name,
-                "the snapshot in Redis is damaged, or is of another type"
-            );
-            self.stats.bump(Count::Unreadable);
-            self.state.lock().unreadable = Some(published.build);
-        }
-    }
-
-    async fn decode(&self, published: Published, chunks: Vec<Vec<u8>>) -> Option<Arc<Loaded<V>>> {
-        let (decode, born) = (self.codec.decode, self.hub.node.clock.now() - published.age);
-        let value = off_thread(move || decode(&chunks.concat())).await??;
-        Some(Arc::new(Loaded { value, version: published.build, born }))
+        let (pause, state) = (*self.local_ttl.1.lock(), self.state.lock());
+        !state.is_unshareable
+            && state.last_rebuild.is_none_or(|last| self.hub.node.clock.now() >= last + pause)
     }
 
     /// Replaces this node's snapshot if `allowed`, and says whether it did.
@@ -251,6 +192,9 @@ impl<V: Value> Preload<V> {
         let old = self.current.swap(loaded);
         self.missing.store(false, Relaxed);
         drop(state);
+        if old.is_some() || arrived {
+            self.hub.node.kill(&Target::Preload(self.name.clone()));
+        }
         if arrived {
             self.changed.notify_waiters();
         }

@@ -1,6 +1,5 @@
 //! A large set that every node answers from memory.
 
-use std::any::TypeId;
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::Hash;
@@ -12,25 +11,11 @@ use futures::stream::{FuturesUnordered, StreamExt};
 
 use super::members::{Member, Members};
 use super::{Preload, off_thread};
-use crate::backend::Owner;
 use crate::clock::{Clock, Instant};
-use crate::policy::Settings;
-use crate::{Backend, ConfigError, Error, LoadError, NotLoaded, Stats, Strategy};
+use crate::{ConfigError, Error, LoadError, NotLoaded, Stats};
 
 /// More ranges than this would never finish.
 const MAX_RANGES: u64 = 10_000_000;
-
-impl Backend {
-    /// The preloaded set of this name.
-    pub fn preloaded_set<T: Member>(&self, name: &str) -> PreloadedSet<T> {
-        let owner = Owner::Key(TypeId::of::<T>());
-        let preload =
-            self.preload(name, owner, Settings::new(Strategy::Ttl), Members::codec(), |members| {
-                members.len()
-            });
-        PreloadedSet { preload, range_size: 5000, parallelism: 8, on_progress: None }
-    }
-}
 
 /// A set that one node loads, and that every node then holds in memory.
 ///
@@ -66,6 +51,10 @@ pub struct Progress {
 }
 
 impl<T: Member> PreloadedSet<T> {
+    pub(crate) fn new(preload: Arc<Preload<Arc<Members<T>>>>) -> Self {
+        Self { preload, range_size: 5000, parallelism: 8, on_progress: None }
+    }
+
     /// How many ids each range of [`load_ranges`](Self::load_ranges) spans. Default: 5,000.
     #[must_use]
     pub fn range_size(&self, range_size: u64) -> Self {
@@ -167,8 +156,8 @@ impl<T: Member> PreloadedSet<T> {
         T: Borrow<Q>,
     {
         match self.preload.read(|members| members.contains(item)) {
-            Some(found) => Ok(found),
-            None => Ok(Box::pin(self.snapshot()).await?.contains(item)),
+            Some(found) if !self.preload.must_ask_redis() => Ok(found),
+            _ => Ok(Box::pin(self.snapshot()).await?.contains(item)),
         }
     }
 
@@ -176,9 +165,9 @@ impl<T: Member> PreloadedSet<T> {
     /// answers faster than [`contains`](Self::contains).
     pub async fn snapshot(&self) -> Result<Snapshot<T>, NotLoaded> {
         self.preload.sync().await;
-        let loaded = self.preload.current().ok_or(NotLoaded)?;
+        let loaded = self.preload.witnessed().ok_or(NotLoaded)?;
         Ok(Snapshot {
-            members: loaded.value.clone(),
+            members: Arc::clone(&loaded.value),
             version: loaded.version,
             born: loaded.born,
             clock: self.preload.hub.node.clock.clone(),

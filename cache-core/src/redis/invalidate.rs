@@ -1,16 +1,18 @@
 //! Sends invalidations, and retries them until they land.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::join_all;
 
 use super::Remote;
-use super::outbox::Item;
+use super::outbox::{Item, Retention};
 use super::script::{INVALIDATE, Request};
 use super::supervisor::Backoff;
 use crate::node::{Event, Target};
 use crate::{Error, RedisError};
+
+/// How many retries are on their way at once.
+const RETRY_BATCH: usize = 256;
 
 /// An invalidation that applies on this node already. If it is dropped before Redis confirms it,
 /// the outbox sends it in the background.
@@ -39,46 +41,59 @@ impl Unsent {
         if void {
             self.remote.node.invalidate(&self.item.target);
         }
-        self.remote.outbox.confirm(&self.item, Some(self.remote.node.clock.now()));
+        self.remote.outbox.confirm(&self.item);
     }
 }
 
 impl Drop for Unsent {
     fn drop(&mut self) {
-        self.remote.outbox.retry(&self.item);
+        self.remote.outbox.retry(&self.item, self.remote.link.outage().is_some());
     }
 }
 
 impl Remote {
-    pub(crate) fn invalidate(self: &Arc<Self>, target: Target, memory: Duration) -> Unsent {
+    pub(crate) fn invalidate(self: &Arc<Self>, target: Target, retention: Retention) -> Unsent {
         // In this order, a flight either sees the outbox or is voided.
-        let item = self.outbox.begin(target, memory);
+        let item = self.outbox.begin(target, retention);
         self.node.invalidate(&item.target);
         Unsent { remote: self.clone(), item }
     }
 
     fn invalidation(&self, item: &Item) -> Request {
-        let notice = self.notice(&Event::Invalidated(item.target.clone()));
+        let (doubt, mut notice) = (item.retention.doubt_until - self.node.clock.now(), Vec::new());
+        self.write_notice(&Event::Invalidated(item.target.clone()), doubt, &mut notice);
         INVALIDATE
             .on(&self.names.of(&item.target))
             .arg(&self.names.notices)
             .arg(notice)
-            .millis(item.memory)
+            .millis(item.retention.memory)
+            .millis(doubt)
     }
 
     pub(super) async fn retry_invalidations(&self) {
         let mut backoff = Backoff::new();
         loop {
-            if self.outbox.due(1).is_empty() {
+            let shards = self.link.shards();
+            let down = shards.iter().filter(|shard| shard.outage().is_some()).count();
+            let can_send = |target: &Target| {
+                down == 0 || self.link.outage_at(&self.names.of(target)).is_none()
+            };
+            let due = if down < shards.len() {
+                self.outbox.due(RETRY_BATCH, can_send)
+            } else {
+                Vec::new()
+            };
+            if due.is_empty() {
                 self.outbox.changed.notified().await;
+                if down > 0 {
+                    backoff.pause().await;
+                }
                 continue;
             }
-            self.link.up().await;
-            let attempts = self.outbox.due(256).into_iter().map(|item| async move {
+            let attempts = due.into_iter().map(|item| async move {
                 self.link.run::<()>(&self.invalidation(&item)).await?;
                 self.node.invalidate(&item.target);
-                // Not noted for resending, or a flapping connection would repeat it for ever.
-                self.outbox.confirm(&item, None);
+                self.outbox.confirm(&item);
                 Ok::<_, RedisError>(())
             });
             if join_all(attempts).await.iter().all(Result::is_ok) {

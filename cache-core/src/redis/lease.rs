@@ -3,50 +3,111 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entries::{Op, number_at};
-use super::{Remote, Stamp, Unsent};
+use super::keeper::Renewal;
+use super::wire::{Action, LeaseField, Op, Slot, Status, pack_stamp, parse_id};
+use super::{Remote, Unsent};
 use crate::RedisError;
-use crate::clock::Instant;
 use crate::key::Key;
-use crate::node::Event;
+use crate::node::{Event, Token};
 use crate::policy::Lifetime;
 
-/// One version of one entry.
+/// One slot of one entry.
+#[derive(Clone)]
 pub(crate) struct Address {
     pub(crate) cache: Arc<str>,
+    /// Without its identity, which is in the slot.
     pub(crate) key: Key,
-    pub(crate) redis_key: String,
-    pub(crate) version: u32,
+    pub(crate) redis_key: Arc<str>,
+    pub(crate) slot: Slot,
     pub(crate) lease: Duration,
     pub(crate) max_load: Duration,
 }
 
 /// How a load ended without a value to store.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
-    Declined = b'd',
-    Failed = b'e',
-    Abandoned = b'a',
+    Declined,
+    Failed,
+    Abandoned,
 }
 
-type Token = ([u8; 8], u64);
+/// A value for Redis.
+pub(crate) struct Fill {
+    pub(crate) bytes: Vec<u8>,
+    /// How long ago its lifetime began.
+    pub(crate) age: Duration,
+    /// Without one, it only goes to those who were waiting by then.
+    pub(crate) life: Option<Lifetime>,
+}
 
-/// What the backend knows of a lease that one of its callers holds.
-pub(super) struct Held {
+/// What identifies a lease to Redis.
+#[derive(Clone)]
+pub(crate) struct LeaseRef {
     address: Arc<Address>,
-    token: Option<Token>,
-    since: Instant,
-    renewed: Instant,
+    /// The nonce of the request for it, and so the id of the entry that it fills.
+    id: u64,
+    /// The lease as Redis has it. Until Redis has answered, its time of issue is zero.
+    field: LeaseField,
 }
 
-/// Given back when it is dropped.
+impl LeaseRef {
+    fn op(&self, action: Action, age: Duration, life: Lifetime, key_life: Duration) -> Op {
+        Op::new(action, &self.address.redis_key, &self.address.slot)
+            .id(self.field.nonce)
+            .number(self.field.issued)
+            .id(self.id)
+            .millis(age)
+            .millis(life.fresh)
+            .millis(life.usable)
+            .millis(life.if_error)
+            .millis_as_text(key_life)
+    }
+
+    pub(super) fn renewal(&self) -> Op {
+        self.op(Action::Renew, Duration::ZERO, Lifetime::NONE, self.address.lease)
+    }
+
+    /// An operation that ends the lease, with the notice for those who wait.
+    fn last_op(&self, remote: &Remote, action: Action, age: Duration, life: Lifetime) -> Op {
+        let event = if matches!(action, Action::Fill | Action::Decline) {
+            Event::Changed
+        } else {
+            Event::Released
+        };
+        let mut op = self.op(
+            action,
+            age,
+            life,
+            life.total().saturating_sub(age).max(Duration::from_millis(1)),
+        );
+        remote.write_notice(
+            &event(self.address.cache.clone(), self.address.key.clone()),
+            Duration::ZERO,
+            &mut op.head,
+        );
+        op
+    }
+
+    fn release(&self, remote: &Remote, ending: Ending) -> Op {
+        let action = match ending {
+            Ending::Declined => Action::Decline,
+            Ending::Failed => Action::Fail,
+            Ending::Abandoned => Action::Abandon,
+        };
+        self.last_op(remote, action, Duration::ZERO, Lifetime::NONE)
+    }
+
+    fn release_in_background(&self, remote: &Arc<Remote>, ending: Ending) {
+        let (owned, op, within) =
+            (remote.clone(), self.release(remote, ending), self.address.lease);
+        remote.spawn(async move { owned.persist(within, || owned.operate(op.clone())).await });
+    }
+}
+
+/// Renewed while it lives, up to `max_load`, and given back when it is dropped.
 pub(crate) struct Lease {
     remote: Arc<Remote>,
-    address: Arc<Address>,
-    nonce: u64,
-    /// The nonce in the lease and its time of issue, once Redis has answered.
-    token: Option<Token>,
+    reference: LeaseRef,
     /// What to tell Redis on drop; nothing if the lease is settled or another's.
     on_drop: Option<Ending>,
     /// Whether it is another caller's lease too.
@@ -56,38 +117,27 @@ pub(crate) struct Lease {
 impl Lease {
     /// Made before the request is sent, since one that is abandoned may still be granted.
     pub(super) fn requested(remote: &Arc<Remote>, address: &Arc<Address>) -> Self {
-        let nonce = remote.node.nonce();
-        Self {
-            remote: remote.clone(),
+        let id = remote.node.nonce();
+        let reference = LeaseRef {
             address: address.clone(),
-            nonce,
-            token: None,
-            on_drop: Some(Ending::Abandoned),
-            shared: false,
-        }
+            id,
+            field: LeaseField { nonce: id, ..LeaseField::default() },
+        };
+        Self { remote: remote.clone(), reference, on_drop: Some(Ending::Abandoned), shared: false }
     }
 
-    /// A lease that Redis has issued just now, for this request.
-    pub(super) fn issued(self, micros: u64) -> Self {
-        let nonce = self.nonce.to_be_bytes();
-        self.with_token(nonce, micros, false)
-    }
-
-    /// A lease as Redis has it.
-    pub(super) fn granted(self, lease: &[u8], shared: bool) -> Self {
-        let nonce = lease.as_chunks().0.get(2).copied().unwrap_or_default();
-        self.with_token(nonce, number_at(lease, 3).unwrap_or(0), shared)
-    }
-
-    fn with_token(mut self, nonce: [u8; 8], issued: u64, shared: bool) -> Self {
-        (self.token, self.shared) = (Some((nonce, issued)), shared);
+    pub(super) fn granted(mut self, field: LeaseField, shared: bool) -> Self {
+        (self.reference.field, self.shared) = (field, shared);
         if shared {
             self.on_drop = None;
         } else {
-            let now = self.remote.node.clock.now();
-            let held =
-                Held { address: self.address.clone(), token: self.token, since: now, renewed: now };
-            self.remote.leases.lock().insert(self.nonce, held);
+            let Address { lease, max_load, .. } = *self.reference.address;
+            self.remote.keep_lease(
+                self.reference.id,
+                Renewal::Entry(self.reference.clone()),
+                lease,
+                max_load,
+            );
         }
         self
     }
@@ -96,52 +146,60 @@ impl Lease {
         self.on_drop = None;
     }
 
-    /// Sends an invalidation that also takes the lease.
+    /// Sends an invalidation that also takes the lease. Also says for how long an earlier write to
+    /// the entry may still land.
     pub(crate) async fn seize(
         unsent: &Unsent,
         address: &Arc<Address>,
-        stamp: Stamp,
-    ) -> Result<Self, RedisError> {
+        stamp: Token,
+    ) -> Result<(Self, Duration), RedisError> {
         let lease = Self::requested(&unsent.remote, address);
         let request = unsent
             .request()
-            .arg(address.version)
-            .arg(stamp.packed().as_flattened())
-            .arg(&lease.nonce.to_be_bytes()[..])
+            .arg(&*address.slot.name())
+            .arg(&pack_stamp(stamp.made, stamp.sum)[..])
+            .arg(&lease.id().to_be_bytes()[..])
             .millis(address.lease);
-        let granted: Vec<u8> = unsent.remote.link.run(&request).await?;
-        Ok(lease.granted(&granted, false))
+        let (field, doubt): (Vec<u8>, u64) = unsent.remote.link.run(&request).await?;
+        Ok((
+            lease.granted(LeaseField::parse(&field).unwrap_or_default(), false),
+            Duration::from_millis(doubt),
+        ))
     }
 
     /// Identifies the entry that this lease fills.
     pub(crate) fn id(&self) -> u64 {
-        self.nonce
+        self.reference.id
     }
 
-    /// Whether the lease is still held.
-    pub(crate) async fn renew(&self) -> Result<bool, RedisError> {
-        let now = self.remote.node.clock.now();
-        self.remote.leases.lock().entry(self.nonce).and_modify(|held| held.renewed = now);
-        self.settle(self.op(b'n', Lifetime::NONE, self.address.lease)).await
+    pub(crate) fn address(&self) -> &Arc<Address> {
+        &self.reference.address
     }
 
-    /// Whether the value was stored. Without a lifetime, it only goes to those who wait.
+    /// When it was issued, in microseconds on Redis's clock.
+    pub(crate) fn issued(&self) -> u64 {
+        self.reference.field.issued
+    }
+
+    /// Gives the id of the slot's first value since an invalidation, unless the lease was lost.
     pub(crate) async fn fill(
         mut self,
-        value: Vec<u8>,
-        lifetime: Option<Lifetime>,
-    ) -> Result<bool, RedisError> {
-        let mut op = self.announced(if lifetime.is_some() { b'f' } else { b'h' }, lifetime);
-        op.payload = value;
-        let stored = self.settle(op).await?;
+        Fill { bytes, age, life }: Fill,
+    ) -> Result<Option<u64>, RedisError> {
+        let action = if life.is_some() { Action::Fill } else { Action::HandOver };
+        let op = self.reference.last_op(&self.remote, action, age, life.unwrap_or(Lifetime::NONE));
+        let answer = self.remote.operate(Op { payload: bytes, ..op }).await?;
         self.on_drop = None;
-        Ok(stored)
+        let first = answer.fields[0].as_deref().and_then(parse_id);
+        Ok((answer.status == Status::Done).then(|| first.unwrap_or(self.id())))
     }
 
     /// Ends the lease, and returns once Redis knows. Failing that, Redis is told in the background.
     pub(crate) async fn end(mut self, ending: Ending) {
         self.end_on_drop(ending);
-        if self.on_drop.is_some() && self.settle(self.farewell(ending)).await.is_ok() {
+        if self.on_drop.is_some()
+            && self.remote.operate(self.reference.release(&self.remote, ending)).await.is_ok()
+        {
             self.on_drop = None;
         }
     }
@@ -150,95 +208,31 @@ impl Lease {
         // The failure of one who shares a lease says nothing about its owner's load.
         self.on_drop = (!self.shared || ending == Ending::Declined).then_some(ending);
     }
-
-    /// Whether the lease was this one's.
-    async fn settle(&self, op: Op) -> Result<bool, RedisError> {
-        const DONE: u64 = 7;
-        Ok(self.remote.operate(op).await?.status == DONE)
-    }
-
-    fn op(&self, action: u8, life: Lifetime, key_life: Duration) -> Op {
-        settlement(action, &self.address, self.nonce, self.token, life, key_life)
-    }
-
-    fn announced(&self, action: u8, life: Option<Lifetime>) -> Op {
-        let event = if matches!(action, b'f' | b'd') { Event::Changed } else { Event::Released };
-        let life = life.unwrap_or(Lifetime::NONE);
-        let mut op = self.op(action, life, life.total());
-        self.remote.write_notice(
-            &event(self.address.cache.clone(), self.address.key.clone()),
-            &mut op.head,
-        );
-        op
-    }
-
-    fn farewell(&self, ending: Ending) -> Op {
-        self.announced(ending as u8, None)
-    }
-}
-
-fn settlement(
-    action: u8,
-    address: &Arc<Address>,
-    id: u64,
-    token: Option<Token>,
-    life: Lifetime,
-    key_life: Duration,
-) -> Op {
-    let id = id.to_be_bytes();
-    let (nonce, issued) = token.unwrap_or((id, 0));
-    let op = Op::new(action, address).bytes(&nonce).number(issued).bytes(&id);
-    op.millis(life.fresh).millis(life.usable).millis(life.if_error).millis_as_text(key_life)
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.token.is_some() {
-            self.remote.leases.lock().remove(&self.nonce);
+        if self.reference.field.issued > 0 {
+            self.remote.drop_lease(self.reference.id);
         }
         if let Some(ending) = self.on_drop {
-            let (remote, op, within) =
-                (self.remote.clone(), self.farewell(ending), self.address.lease);
-            self.remote
-                .spawn(async move { remote.persist(within, || remote.operate(op.clone())).await });
+            self.reference.release_in_background(&self.remote, ending);
         }
     }
 }
 
 impl Remote {
     pub(crate) fn holds_lease(&self, address: &Address) -> bool {
-        self.leases.lock().values().any(|held| held.address.redis_key == address.redis_key)
-    }
-
-    /// A load renews its own lease, but cannot while it computes or blocks without yielding.
-    pub(super) async fn renew_neglected_leases(&self) {
-        loop {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            let (now, mut renewals) = (self.node.clock.now(), Vec::new());
-            for (nonce, Held { address, token, since, renewed }) in self.leases.lock().iter_mut() {
-                if now > *renewed + address.lease / 2
-                    && now + address.lease / 2 < *since + address.max_load
-                {
-                    *renewed = now;
-                    renewals.push(self.operate(settlement(
-                        b'n',
-                        address,
-                        *nonce,
-                        *token,
-                        Lifetime::NONE,
-                        address.lease,
-                    )));
-                }
-            }
-            futures::future::join_all(renewals).await;
-        }
+        self.keeper
+            .entry_leases()
+            .iter()
+            .any(|reference| reference.address.redis_key == address.redis_key)
     }
 
     pub(super) fn abandon_leases(self: &Arc<Self>) {
-        let leases = std::mem::take(&mut *self.leases.lock());
-        for (nonce, held) in leases {
-            let mut twin = Lease::requested(self, &held.address);
-            twin.nonce = nonce;
+        for reference in self.keeper.entry_leases() {
+            self.drop_lease(reference.id);
+            reference.release_in_background(self, Ending::Abandoned);
         }
     }
 }

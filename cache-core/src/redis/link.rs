@@ -1,158 +1,273 @@
-//! The connection for requests, and its breaker.
-//!
-//! A timeout or a broken connection opens the breaker. Requests then fail at once, until the
-//! supervisor has a new connection.
+//! Sends each request to the master that has its key, and bounds how long its caller waits.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
 
-use super::client::{Connection, FromRedisValue, Request};
+use super::client::{Connection, FromRedisValue, Request, Server, slot_of};
+use super::shard::{Connections, Lane, Shard, State};
+use super::{Endpoint, SlotRange};
 use crate::RedisError;
-use crate::clock::Clock;
+use crate::clock::{Clock, unless_slower_than};
 use crate::observe::time_redis_request;
 
-/// Further requests queue here, and their timeout starts when they leave the queue. So a burst of
-/// any size is not mistaken for an outage.
-pub(super) const MAX_IN_FLIGHT: usize = 512;
+const MAX_REDIRECTS: usize = 5;
 
-enum State {
-    Up(Arc<Connection>),
-    /// The connection broke a moment ago. Requests wait for the first attempt to replace it,
-    /// since servers and proxies close connections without being down.
-    Reconnecting,
-    Down(RedisError),
-}
+/// How many large values may be on their way at once.
+const MAX_TRANSFERS: usize = 4;
 
 pub(crate) struct Link {
-    state: watch::Sender<State>,
-    in_flight: Semaphore,
+    pub(super) server: Server,
+    routes: ArcSwap<Routes>,
+    /// Held while the routes are changed.
+    changing: Mutex<()>,
+    /// Rings when a shard has been added.
+    pub(super) grown: Notify,
+    /// Rings when the routes may be out of date.
+    pub(super) doubted: Notify,
+    transfers: Semaphore,
     clock: Clock,
     pub(crate) timeout: Duration,
 }
 
+/// Anything but a Cluster is one shard. So is a Cluster until it is first reached.
+#[derive(Clone)]
+struct Routes {
+    shards: Vec<Arc<Shard>>,
+    /// In the order of their slots.
+    ranges: Arc<[SlotRange]>,
+}
+
 impl Link {
-    pub(super) fn new(timeout: Duration, clock: Clock) -> Self {
+    pub(super) fn new(server: Server, timeout: Duration, clock: Clock) -> Self {
         Self {
-            state: watch::Sender::new(State::Reconnecting),
-            in_flight: Semaphore::new(MAX_IN_FLIGHT),
-            timeout,
+            server,
+            routes: ArcSwap::from_pointee(Routes {
+                shards: vec![Shard::new(None)],
+                ranges: [].into(),
+            }),
+            changing: Mutex::default(),
+            grown: Notify::new(),
+            doubted: Notify::new(),
+            transfers: Semaphore::new(MAX_TRANSFERS),
             clock,
+            timeout,
         }
     }
 
+    pub(super) fn shards(&self) -> Vec<Arc<Shard>> {
+        self.routes.load().shards.clone()
+    }
+
+    fn with_shard<R>(&self, key: &[u8], read: impl FnOnce(&Arc<Shard>) -> R) -> R {
+        let routes = self.routes.load();
+        if routes.ranges.is_empty() {
+            return read(&routes.shards[0]);
+        }
+        let slot = slot_of(key);
+        let range =
+            routes.ranges.get(routes.ranges.partition_point(|range| *range.slots.end() < slot));
+        let master = range.map(|range| &range.master);
+        // Any master redirects a request for a slot that it does not have.
+        read(
+            routes
+                .shards
+                .iter()
+                .find(|shard| shard.endpoint.as_ref() == master)
+                .unwrap_or(&routes.shards[0]),
+        )
+    }
+
+    /// The lowest slot that a Cluster's master has.
+    pub(super) fn first_slot(&self, shard: &Shard) -> Option<u16> {
+        let routes = self.routes.load();
+        let range =
+            routes.ranges.iter().find(|range| Some(&range.master) == shard.endpoint.as_ref())?;
+        Some(*range.slots.start())
+    }
+
+    /// Asks a Cluster which master has which slots, and retires the masters that are none any more.
+    pub(super) async fn learn_routes(&self) -> Result<(), RedisError> {
+        let known = self.routes.load_full();
+        let servers =
+            known.ranges.iter().flat_map(|range| range.replicas.iter().chain([&range.master]));
+        let servers: std::collections::HashSet<_> = servers.cloned().collect();
+        let mut ranges = self.server.slots(servers.into_iter().collect()).await?;
+        ranges.sort_unstable_by_key(|range| *range.slots.start());
+
+        let _changing = self.changing.lock();
+        let routes = self.routes.load_full();
+        if *routes.ranges == *ranges {
+            return Ok(());
+        }
+        let has_slots = |shard: &Arc<Shard>| {
+            ranges.iter().any(|range| Some(&range.master) == shard.endpoint.as_ref())
+        };
+        let (mut shards, retired): (Vec<_>, Vec<_>) =
+            routes.shards.iter().cloned().partition(has_slots);
+        for range in &ranges {
+            shard_at(&mut shards, &range.master);
+        }
+        self.routes.store(Arc::new(Routes { shards, ranges: ranges.into() }));
+        for shard in retired {
+            shard.retired.cancel();
+            shard.set(State::Down(RedisError::Unreachable(
+                "the server is no longer a master".into(),
+            )));
+        }
+        self.grown.notify_one();
+        Ok(())
+    }
+
+    /// The shard that a `MOVED` or an `ASK` names, and whether it was an `ASK`.
+    fn redirect(&self, refusal: &str, from: &Endpoint) -> Option<(Arc<Shard>, bool)> {
+        let (kind @ ("MOVED" | "ASK"), rest) = refusal.split_once(' ')? else { return None };
+        let (host, port) = rest.split_once(' ')?.1.rsplit_once(':')?;
+        let endpoint = from.neighbour(host, port.parse().ok()?);
+        let _changing = self.changing.lock();
+        let mut routes = Routes::clone(&self.routes.load());
+        let shard = shard_at(&mut routes.shards, &endpoint);
+        self.routes.store(Arc::new(routes));
+        self.grown.notify_one();
+        if kind == "MOVED" {
+            self.doubted.notify_one();
+        }
+        Some((shard, kind == "ASK"))
+    }
+
+    /// Sends an invalidation, a renewal or the like, and waits for about `redis_timeout`.
     pub(crate) async fn run<T: FromRedisValue>(&self, request: &Request) -> Result<T, RedisError> {
-        self.exchange(1, |mut connection| async move { connection.send(request).await }).await
+        self.bounded(request.first_key(), Lane::Control, self.send(request, Lane::Control, Ok))
+            .await
     }
 
-    /// Runs `send` within the timeout, and opens the breaker if that fails. It counts as `weight`
-    /// requests.
-    pub(super) async fn exchange<T, F>(
+    /// Gives up on `work` after `redis_timeout`. That opens the breaker only if the master has been
+    /// silent, and not if the time went by in a queue or in a stall of this process.
+    pub(super) async fn bounded<T>(
         &self,
-        weight: usize,
-        send: impl Fn(Connection) -> F,
-    ) -> Result<T, RedisError>
-    where
-        F: Future<Output = Result<T, RedisError>>,
-    {
-        let _slot = self.in_flight.acquire_many(weight as u32).await;
-        let (mut used, record_time) = (None, time_redis_request(&self.clock));
-        let reply = tokio::time::timeout(self.timeout, self.send(send, &mut used)).await;
-        if used.is_some() {
-            record_time();
+        key: &[u8],
+        lane: Lane,
+        work: impl Future<Output = Result<T, RedisError>>,
+    ) -> Result<T, RedisError> {
+        if let Some(outcome) = unless_slower_than(self.timeout, work).await {
+            return outcome;
         }
-        reply.unwrap_or_else(|_| {
-            self.replace(used.as_ref(), State::Down(RedisError::Timeout));
-            Err(RedisError::Timeout)
-        })
+        let shard = self.with_shard(key, Arc::clone);
+        match futures::FutureExt::now_or_never(shard.connections()) {
+            Some(Ok(up))
+                if (if lane == Lane::Data { &up.data } else { &up.control }).is_silent() =>
+            {
+                shard.replace(Some(&up), State::Down(RedisError::Timeout));
+            }
+            None => shard.replace(None, State::Down(RedisError::Timeout)),
+            Some(_) => {}
+        }
+        Err(RedisError::Timeout)
     }
 
-    /// Every script is safe to run twice, so a request is sent once more on a new connection.
-    async fn send<T, F>(
+    /// Moves a large value, for as long as bytes keep moving.
+    pub(crate) async fn transfer<T: FromRedisValue>(
         &self,
-        send: impl Fn(Connection) -> F,
-        used: &mut Option<Arc<Connection>>,
-    ) -> Result<T, RedisError>
-    where
-        F: Future<Output = Result<T, RedisError>>,
-    {
-        let mut may_retry = true;
+        request: &Request,
+    ) -> Result<T, RedisError> {
+        let shard = self.with_shard(request.first_key(), Arc::clone);
+        let progress = || {
+            let up = futures::FutureExt::now_or_never(shard.connections())?.ok()?;
+            Some(up.bulk.try_lock().ok()?.as_ref()?.progress())
+        };
+        let mut transfer = pin!(async {
+            let _turn = self.transfers.acquire().await;
+            self.send(request, Lane::Bulk, Ok).await
+        });
+        // The end of an upload is in the kernel's hands, where it shows no progress.
+        let (mut seen, mut idle_rounds) = (progress(), 0);
+        while idle_rounds < 4 {
+            if let Some(outcome) = unless_slower_than(self.timeout, &mut transfer).await {
+                return outcome;
+            }
+            let before = std::mem::replace(&mut seen, progress());
+            idle_rounds = if seen == before { idle_rounds + 1 } else { 0 };
+        }
+        Err(RedisError::Timeout)
+    }
+
+    /// Follows redirects. Every script is safe to run twice, so a request whose connection breaks is
+    /// sent once more on a new one. An error from `read` counts as one from Redis.
+    pub(super) async fn send<R: FromRedisValue, T>(
+        &self,
+        request: &Request,
+        lane: Lane,
+        read: impl Fn(R) -> Result<T, RedisError>,
+    ) -> Result<T, RedisError> {
+        let mut shard = self.with_shard(request.first_key(), Arc::clone);
+        let (mut asking, mut redirects, mut may_retry) = (false, 0, true);
         loop {
-            let connection = used.insert(self.connection().await?);
-            match send(Connection::clone(connection)).await {
-                Err(RedisError::Unreachable(_)) if may_retry => {
-                    self.replace(used.take().as_ref(), State::Reconnecting)
+            let up = shard.connections().await?;
+            let connection = match lane {
+                Lane::Control => up.control.clone(),
+                Lane::Data => up.data.clone(),
+                Lane::Bulk => Box::pin(self.bulk_connection(&up)).await?,
+            };
+            let record_time = time_redis_request(&self.clock);
+            let reply = connection.send(request, asking).await.and_then(&read);
+            record_time();
+            match &reply {
+                Err(RedisError::Refused(refusal))
+                    if redirects < MAX_REDIRECTS && self.server.is_cluster() =>
+                {
+                    let Some(next) = self.redirect(refusal, &up.endpoint) else { return reply };
+                    ((shard, asking), redirects) = (next, redirects + 1);
                 }
                 Err(error @ RedisError::Unreachable(_)) => {
-                    self.replace(used.as_ref(), State::Down(error.clone()));
-                    return Err(error);
+                    let next =
+                        if may_retry { State::Reconnecting } else { State::Down(error.clone()) };
+                    match lane {
+                        Lane::Bulk => connection.close(error.clone()),
+                        _ => shard.replace(Some(&up), next),
+                    }
+                    if !std::mem::take(&mut may_retry) {
+                        return reply;
+                    }
                 }
-                reply => return reply,
+                Err(RedisError::Timeout) if lane != Lane::Bulk => {
+                    shard.replace(Some(&up), State::Down(RedisError::Timeout));
+                    return reply;
+                }
+                _ => return reply,
             }
-            may_retry = false;
         }
     }
 
-    async fn connection(&self) -> Result<Arc<Connection>, RedisError> {
-        loop {
-            match &*self.state.borrow() {
-                State::Up(connection) => return Ok(connection.clone()),
-                State::Down(error) => return Err(error.clone()),
-                State::Reconnecting => {}
-            }
-            self.until(|state| !matches!(state, State::Reconnecting)).await;
+    async fn bulk_connection(&self, up: &Connections) -> Result<Arc<Connection>, RedisError> {
+        let mut bulk = up.bulk.lock().await;
+        if let Some(open) = bulk.as_ref().filter(|connection| connection.failure().is_none()) {
+            return Ok(open.clone());
         }
+        let connection = self.server.connect(&up.endpoint, Lane::Bulk, self.timeout).await?;
+        Ok(bulk.insert(Arc::new(connection)).clone())
     }
 
-    /// Changes the state, unless the connection that failed has been replaced already.
-    fn replace(&self, failed: Option<&Arc<Connection>>, next: State) {
-        self.state.send_if_modified(|state| {
-            let current = match (&*state, failed) {
-                (State::Up(connection), Some(failed)) => Arc::ptr_eq(connection, failed),
-                (State::Reconnecting, None) => true,
-                _ => false,
-            };
-            if current {
-                *state = next;
-            }
-            current
-        });
+    /// Why the breaker of the master that has this key is open, if it is.
+    pub(crate) fn outage_at(&self, key: &str) -> Option<RedisError> {
+        self.with_shard(key.as_bytes(), |shard| shard.outage())
     }
 
-    /// Drops a connection that works, but leads to the wrong server.
-    pub(super) fn reconnect(&self) {
-        let current = match &*self.state.borrow() {
-            State::Up(connection) => connection.clone(),
-            _ => return,
-        };
-        self.replace(Some(&current), State::Reconnecting);
-    }
-
-    /// Why the breaker is open, if it is.
+    /// Why a breaker is open, if any is.
     pub(crate) fn outage(&self) -> Option<RedisError> {
-        match &*self.state.borrow() {
-            State::Down(error) => Some(error.clone()),
-            _ => None,
-        }
+        self.routes.load().shards.iter().find_map(|shard| shard.outage())
     }
+}
 
-    pub(super) fn set(&self, connection: Result<Connection, RedisError>) {
-        self.state.send_replace(
-            connection.map_or_else(State::Down, |connection| State::Up(connection.into())),
-        );
+/// The shard with this address, which is added if there is none.
+fn shard_at(shards: &mut Vec<Arc<Shard>>, endpoint: &Endpoint) -> Arc<Shard> {
+    if let Some(known) = shards.iter().find(|shard| shard.endpoint.as_ref() == Some(endpoint)) {
+        return known.clone();
     }
-
-    pub(crate) async fn up(&self) {
-        self.until(|state| matches!(state, State::Up(_))).await;
-    }
-
-    pub(super) async fn lost(&self) {
-        self.until(|state| !matches!(state, State::Up(_))).await;
-    }
-
-    async fn until(&self, condition: fn(&State) -> bool) {
-        // This fails only without a sender, and `self` is one.
-        let _ = self.state.subscribe().wait_for(condition).await;
-    }
+    let shard = Shard::new(Some(endpoint.clone()));
+    shards.push(shard.clone());
+    shard
 }

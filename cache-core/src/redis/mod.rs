@@ -1,23 +1,31 @@
 //! The shared tier. It moves bytes, leases and notices; the engine decides what they mean.
+//!
+//! From the bottom up: `client` talks to one server, and `shard` and `link` route requests and hold
+//! the breakers. `supervisor`, `heartbeat` and `notices` keep the node in touch with each master.
+//! `queue`, `read`, `lease`, `tokens` and `invalidate` are the operations on entries.
 
 #[cfg_attr(not(feature = "redis"), path = "no_client.rs")]
 mod client;
-mod entries;
+mod heartbeat;
 mod invalidate;
+mod keeper;
 mod lease;
 mod link;
 mod names;
 mod notices;
+mod options;
 mod outbox;
+mod queue;
 mod read;
 pub(crate) mod script;
-mod settings;
+mod shard;
 mod supervisor;
 mod tokens;
+mod wire;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -28,36 +36,52 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::client::Server;
-use self::entries::{Entries, Queue};
+use self::heartbeat::Mark;
 pub(crate) use self::invalidate::Unsent;
-pub(crate) use self::lease::{Address, Ending, Lease};
+use self::keeper::Keeper;
+pub(crate) use self::keeper::Renewal;
+pub(crate) use self::lease::{Address, Ending, Fill, Lease};
 use self::link::Link;
 pub(crate) use self::names::Names;
+use self::notices::Seen;
+pub use self::options::Credentials;
+pub(crate) use self::options::{ConnectOptions, Topology};
+use self::options::{Endpoint, SlotRange};
 use self::outbox::Outbox;
+pub(crate) use self::outbox::Retention;
+use self::queue::Queue;
 pub(crate) use self::read::{History, Query, Status, Stored, Take};
 use self::script::Request;
-pub(crate) use self::settings::{Settings, Topology};
-use self::supervisor::Backoff;
-pub(crate) use self::tokens::{Need, Remembered, Stamp};
-use crate::node::{Node, Pinned, TagId};
+use self::shard::{Lane, State};
+use self::supervisor::{Backoff, Started};
+pub(crate) use self::tokens::Need;
+pub(crate) use self::wire::Slot;
+use crate::node::{Node, Pinned, TagId, Target};
 use crate::{ConnectError, RedisError};
+
+/// How many operations on entries may be on their way at once.
+pub(crate) const MAX_IN_FLIGHT: usize = 4096;
 
 /// How long `shutdown` waits for Redis to take what is pending.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// One node's side of Redis.
 pub(crate) struct Remote {
     pub(crate) node: Arc<Node>,
     pub(crate) names: Names,
     pub(crate) link: Link,
     pub(crate) outbox: Outbox,
-    entries: Entries,
-    server: Server,
+    queue: Queue,
+    keeper: Keeper,
+    /// This node's own channel.
     inbox: String,
-    subscribed: AtomicBool,
-    /// Rings when the master has changed.
+    /// By a Cluster's slot.
+    marks: Mutex<HashMap<u16, Mark>>,
+    seen: Mutex<Seen>,
+    /// Rings when the Sentinels have chosen another master.
     moved: Notify,
-    all: Pinned,
-    leases: Mutex<HashMap<u64, lease::Held, foldhash::fast::RandomState>>,
+    /// The tag that everything has.
+    pub(crate) all: Pinned,
     runtime: Handle,
     /// Work that a shutdown waits for.
     errands: TaskTracker,
@@ -75,44 +99,30 @@ impl Remote {
         timeout: Duration,
     ) -> BoxFuture<'static, Result<Arc<Self>, ConnectError>> {
         let names = Names::new(namespace, server.database());
-        let (entries, queue) = Entries::new();
+        let (queue, receiver) = Queue::new(!server.is_cluster());
         let remote = Arc::new(Self {
-            entries,
             inbox: names.inbox(node.id),
-            all: Pinned::new(&node.tags, &TagId::All),
-            link: Link::new(timeout, node.clock.clone()),
+            all: Pinned::new(&node.tags, &Target::Tag(TagId::All)),
+            link: Link::new(server, timeout, node.clock.clone()),
+            outbox: Outbox::new(node.clock.clone()),
             node,
             names,
-            outbox: Outbox::default(),
-            server,
-            subscribed: AtomicBool::new(false),
+            queue,
+            keeper: Keeper::default(),
+            marks: Mutex::default(),
+            seen: Mutex::default(),
             moved: Notify::new(),
-            leases: Mutex::default(),
             runtime: Handle::current(),
             errands: TaskTracker::new(),
             unused: CancellationToken::new(),
             stop: CancellationToken::new(),
         });
-        Box::pin(remote.start(queue))
-    }
-
-    async fn start(self: Arc<Self>, queue: Queue) -> Result<Arc<Self>, ConnectError> {
-        let (connection, subscription) = tokio::join!(self.dial(), self.subscribe());
-        for error in [connection.as_ref().err(), subscription.as_ref().err()].into_iter().flatten()
-        {
-            if matches!(error, RedisError::Denied(_) | RedisError::Refused(_)) {
-                return Err(error.clone().into());
-            }
-        }
-        self.link.set(connection);
-        self.subscribed.store(subscription.is_ok(), Relaxed);
-        self.spawn_daemon(self.clone().send_batches(queue));
-        tokio::spawn(Running(self.clone()).run(subscription.ok()));
-        Ok(self)
-    }
-
-    pub(crate) fn is_subscribed(&self) -> bool {
-        self.subscribed.load(Relaxed)
+        Box::pin(async move {
+            let shards = remote.connect_all().await?;
+            remote.spawn_daemon(remote.clone().send_batches(receiver));
+            tokio::spawn(Running(remote.clone()).run(shards));
+            Ok(remote)
+        })
     }
 
     /// Runs `errand` on the backend's runtime, so that it does not depend on any caller.
@@ -135,7 +145,6 @@ impl Remote {
             let mut backoff = Backoff::new();
             while attempt().await.is_err() {
                 backoff.pause().await;
-                self.link.up().await;
             }
         };
         let _ = tokio::time::timeout(within, attempts).await;
@@ -158,20 +167,28 @@ impl Remote {
         }
     }
 
-    pub(crate) async fn shutdown(self: &Arc<Self>) {
+    /// Gives the number of invalidations that Redis has not confirmed.
+    pub(crate) async fn shutdown(self: &Arc<Self>) -> usize {
         self.abandon_leases();
-        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.drained()).await;
+        let leave = async {
+            self.drained().await;
+            self.remove_marks().await;
+        };
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, leave).await;
         let lost = self.outbox.len();
         if lost > 0 {
             tracing::error!(lost, "shutting down with invalidations that Redis has not confirmed");
         }
         self.close();
+        lost
     }
 
     fn close(&self) {
         self.stop.cancel();
-        self.link.set(Err(RedisError::ShutDown));
-        self.subscribed.store(false, Relaxed);
+        for shard in self.link.shards() {
+            shard.set(State::Down(RedisError::ShutDown));
+            shard.subscribed.store(false, Relaxed);
+        }
     }
 }
 
@@ -179,16 +196,15 @@ impl Remote {
 struct Running(Arc<Remote>);
 
 impl Running {
-    async fn run(self, subscription: Option<notices::Subscription>) {
+    async fn run(self, shards: Vec<Started>) {
         let remote = &self.0;
         tokio::select! {
             biased;
             () = remote.stop.cancelled() => {}
             () = async { remote.unused.cancelled().await; remote.drained().await } => {}
-            () = remote.listen(subscription) => {}
-            () = remote.supervise() => {}
-            () = remote.follow_master() => {}
-            () = remote.renew_neglected_leases() => {}
+            () = remote.supervise_all(shards) => {}
+            () = remote.follow_masters() => {}
+            () = remote.renew_leases() => {}
             () = remote.retry_invalidations() => {}
         }
     }

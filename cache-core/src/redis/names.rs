@@ -48,7 +48,12 @@ impl Names {
         self.key("cache", cache, Some(key))
     }
 
-    pub(super) fn tag(&self, id: &TagId) -> String {
+    /// A node's mark on one master. On a Cluster, `hash_tag` picks the master.
+    pub(super) fn mark(&self, node: u64, hash_tag: u32) -> String {
+        format!("{}:node/{node:016x}{{{hash_tag}}}", self.namespace)
+    }
+
+    fn tag(&self, id: &TagId) -> String {
         match id {
             TagId::All => self.key("all", "", None),
             TagId::Cache(cache) => self.key("cache", cache, None),

@@ -2,10 +2,11 @@
 //! that needs one is never reached, and needs no `cfg` of its own.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 
-use super::Settings;
+use super::{ConnectOptions, Endpoint, Lane, SlotRange};
 use crate::{ConnectError, RedisError};
 
 pub(crate) trait FromRedisValue {}
@@ -31,6 +32,11 @@ pub(super) fn from_script(text: &str) -> RedisError {
     RedisError::Refused(text.into())
 }
 
+pub(super) fn slot_of(_: &[u8]) -> u16 {
+    0
+}
+
+#[derive(Clone)]
 pub(crate) struct Request;
 
 impl Request {
@@ -40,6 +46,10 @@ impl Request {
 
     pub(crate) fn arg<T>(self, _: T) -> Self {
         self
+    }
+
+    pub(crate) fn first_key(&self) -> &[u8] {
+        &[]
     }
 }
 
@@ -51,39 +61,34 @@ pub(crate) type Server = Never;
 pub(super) type Connection = Never;
 pub(super) type Fields = Never;
 
+macro_rules! unreachable_methods {
+    ($([$($signature:tt)*] $name:ident $(<$t:ident>)? ($($argument:ty),*) -> $output:ty;)*) => {$(
+        pub(super) $($signature)* $name $(<$t>)? (&self $(, _: $argument)*) -> $output {
+            match self.0 {}
+        }
+    )*};
+}
+
 impl Never {
-    pub(crate) fn new(_: &str, _: &Settings) -> Result<Self, ConnectError> {
+    pub(crate) fn new(_: &str, _: &ConnectOptions) -> Result<Self, ConnectError> {
         Err(ConnectError::Url("Redis needs the `redis` feature of cache-core".into()))
     }
 
-    pub(super) fn database(&self) -> i64 {
-        match self.0 {}
-    }
-
-    pub(super) fn is_cluster(&self) -> bool {
-        match self.0 {}
-    }
-
-    pub(super) async fn connect(&self) -> Result<Self, RedisError> {
-        match self.0 {}
-    }
-
-    pub(super) async fn subscribe(
-        &self,
-        _: &str,
-        _: &str,
-    ) -> Result<BoxStream<'static, (bool, Vec<u8>)>, RedisError> {
-        match self.0 {}
-    }
-
-    pub(super) async fn moved(&self) {}
-
-    pub(super) async fn send<T>(&mut self, _: &Request) -> Result<T, RedisError> {
-        match self.0 {}
-    }
-
-    pub(super) async fn broadcast(&mut self, _: &str, _: &[u8]) -> Result<usize, RedisError> {
-        match self.0 {}
+    unreachable_methods! {
+        [fn] database() -> i64;
+        [fn] is_cluster() -> bool;
+        [async fn] connect(&Endpoint, Lane, Duration) -> Result<Self, RedisError>;
+        [async fn] check_role(&Self) -> Result<(), RedisError>;
+        [async fn] master() -> Result<Endpoint, RedisError>;
+        [async fn] slots(Vec<Endpoint>) -> Result<Vec<SlotRange>, RedisError>;
+        [async fn] subscribe(&Endpoint, [&str; 2]) -> Result<BoxStream<'static, (bool, Vec<u8>)>, RedisError>;
+        [async fn] moved() -> ();
+        [async fn] send<T>(&Request, bool) -> Result<T, RedisError>;
+        [fn] progress() -> u64;
+        [fn] is_silent() -> bool;
+        [fn] failure() -> Option<RedisError>;
+        [fn] close(RedisError) -> ();
+        [async fn] closed() -> RedisError;
     }
 
     pub(super) fn number(&mut self) -> u64 {

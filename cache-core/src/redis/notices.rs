@@ -1,121 +1,158 @@
-//! Notices between nodes, over pub/sub on a connection of their own.
+//! Notices between nodes, over pub/sub. A node subscribes at every master, since a Cluster's bus
+//! can drop a message without a sign.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 1 | [`FORMAT`] |
+//! | 8 | the sender's id, little-endian |
+//! | some | the [`Event`] in MessagePack |
+//! | 8 | a number that no other notice of the sender has; absent in release 0.1 |
+//! | 4 | for how many milliseconds the write behind an invalidation may still land; likewise |
 
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::collections::{HashSet, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::stream::{BoxStream, StreamExt};
+use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::Remote;
-use super::client::Connection;
+use super::shard::Shard;
 use super::supervisor::Backoff;
+use crate::RedisError;
 use crate::node::{Event, News, Topic};
 
 const FORMAT: u8 = 1;
-const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// How many notices are remembered, in order to know the copies that other masters pass on.
+const MAX_SEEN: usize = 4096;
 
 pub(super) type Subscription = BoxStream<'static, (bool, Vec<u8>)>;
 
+struct Notice {
+    from: u64,
+    event: Event,
+    number: Option<u64>,
+    doubt: Duration,
+}
+
+impl Notice {
+    fn parse(payload: &[u8]) -> Option<Self> {
+        let (from, mut rest) = payload.strip_prefix(&[FORMAT])?.split_first_chunk()?;
+        let event = Event::deserialize(&mut rmp_serde::Deserializer::new(&mut rest)).ok()?;
+        let (number, rest) = rest.split_first_chunk().unzip();
+        let doubt =
+            rest.and_then(|rest| rest.first_chunk()).map_or(0, |doubt| u32::from_le_bytes(*doubt));
+        Some(Self {
+            from: u64::from_le_bytes(*from),
+            event,
+            number: number.copied().map(u64::from_le_bytes),
+            doubt: Duration::from_millis(doubt.into()),
+        })
+    }
+}
+
+/// The senders and numbers of the latest notices.
+#[derive(Default)]
+pub(super) struct Seen {
+    set: HashSet<(u64, u64), foldhash::fast::RandomState>,
+    order: VecDeque<(u64, u64)>,
+}
+
+impl Seen {
+    fn is_new(&mut self, notice: (u64, u64)) -> bool {
+        if !self.set.insert(notice) {
+            return false;
+        }
+        self.order.push_back(notice);
+        if self.order.len() > MAX_SEEN
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.set.remove(&oldest);
+        }
+        true
+    }
+}
+
 impl Remote {
-    /// [`FORMAT`], this node's id, and the event in MessagePack.
     pub(crate) fn notice(&self, event: &Event) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(96);
-        self.write_notice(event, &mut bytes);
+        self.write_notice(event, Duration::ZERO, &mut bytes);
         bytes
     }
 
-    pub(super) fn write_notice(&self, event: &Event, bytes: &mut Vec<u8>) {
+    pub(super) fn write_notice(&self, event: &Event, doubt: Duration, bytes: &mut Vec<u8>) {
         bytes.push(FORMAT);
         bytes.extend(self.node.id.to_le_bytes());
         // This cannot fail, and a notice that was cut short would still be safe.
         let _ = rmp_serde::encode::write(bytes, event);
+        bytes.extend(self.node.nonce().to_le_bytes());
+        bytes.extend((doubt.as_millis() as u32).to_le_bytes());
     }
 
-    pub(super) async fn subscribe(&self) -> Result<Subscription, crate::RedisError> {
-        self.server.subscribe(&self.names.notices, &self.inbox).await
+    pub(super) async fn subscribe(&self, shard: &Shard) -> Result<Subscription, RedisError> {
+        let endpoint = self.endpoint(shard).await?;
+        let subscription =
+            self.link.server.subscribe(&endpoint, [&self.names.notices, &self.inbox]).await?;
+        // What was published before now may have been missed.
+        self.node.note_gap();
+        shard.subscribed.store(true, Relaxed);
+        Ok(subscription)
     }
 
-    pub(super) async fn listen(&self, mut subscription: Option<Subscription>) {
+    pub(super) async fn listen(&self, shard: &Shard, mut subscription: Option<Subscription>) {
         let mut backoff = Backoff::new();
         loop {
             if let Some(messages) = subscription {
-                let (since, pulse) = (Instant::now(), Pulse::default());
-                self.subscribed.store(true, Relaxed);
+                let since = Instant::now();
                 tokio::select! {
-                    () = self.receive(messages, &pulse) => {}
-                    () = self.beat(&pulse) => {}
+                    () = self.receive(shard, messages) => {}
+                    () = self.deafness(shard) => {}
                     () = self.moved.notified() => {}
                 }
-                self.subscribed.store(false, Relaxed);
+                shard.subscribed.store(false, Relaxed);
                 backoff.reset_if_stable(since);
-                // An idle node learns here that the other connection has broken too.
-                self.broadcast(&[]).await;
             }
             backoff.pause().await;
-            subscription = self.subscribe().await.ok();
+            subscription = self.subscribe(shard).await.ok();
             if subscription.is_some() {
-                tracing::info!("notices may have been missed, so local copies are read again");
-                self.node.distrust();
+                tracing::info!(
+                    "notices may have been missed, so local copies are checked when next read"
+                );
             }
         }
     }
 
-    async fn receive(&self, mut messages: Subscription, pulse: &Pulse) {
+    async fn receive(&self, shard: &Shard, mut messages: Subscription) {
         while let Some((is_personal, payload)) = messages.next().await {
-            match (is_personal, &payload[..]) {
-                (true, &[beat]) if beat == pulse.beat.load(Relaxed) => {
-                    pulse.heard.fetch_add(1, Relaxed);
-                }
-                (true, notice) => self.node.tell(Some(Topic::Permits), News::Permit(notice)),
-                (false, notice) => match parse(notice) {
-                    // This node has applied its own events already.
-                    Some((from, event)) if from == self.node.id => self.node.wake(&event),
-                    Some((_, event)) => self.node.apply(&event),
-                    // It may have been an invalidation, from a later release.
-                    None => self.node.distrust(),
-                },
+            if !is_personal {
+                self.hear_notice(&payload);
+            } else if !self.hear_beat(shard, &payload) {
+                self.node.tell(Some(Topic::Permits), News::Permit(&payload));
             }
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// How many copies of the message this node should now hear.
-    async fn broadcast(&self, message: &[u8]) -> usize {
-        let send = |mut connection: Connection| async move {
-            connection.broadcast(&self.inbox, message).await
+    fn hear_notice(&self, payload: &[u8]) {
+        let Some(Notice { from, event, number, doubt }) = Notice::parse(payload) else {
+            // It may have been an invalidation, from a later release.
+            return self.node.note_gap();
         };
-        self.link.exchange(1, send).await.unwrap_or(0)
-    }
-
-    /// Returns when the subscription is dead, though its socket may be open. A beat goes through
-    /// every master, since a Cluster drops messages silently between two nodes that are apart.
-    async fn beat(&self, pulse: &Pulse) {
-        tokio::time::sleep(HEARTBEAT).await;
-        loop {
-            let beat = &[pulse.beat.fetch_add(1, Relaxed).wrapping_add(1)];
-            pulse.heard.store(0, Relaxed);
-            let sent = self.broadcast(beat).await;
-            // Two sleeps and not one long one, so that a stall of this process uses up only one.
-            for is_last in [false, true] {
-                tokio::time::sleep(HEARTBEAT).await;
-                if pulse.heard.load(Relaxed) >= sent {
-                    break;
-                } else if is_last {
-                    return;
-                }
-            }
+        if from == self.node.id {
+            // This node has applied its own events already.
+            return self.node.wake(&event);
         }
+        if self.link.server.is_cluster()
+            && number.is_some_and(|number| !self.seen.lock().is_new((from, number)))
+        {
+            return;
+        }
+        if let Event::Invalidated(target) = &event {
+            self.outbox.remember_heard(target, doubt);
+            self.node.doubt(target, doubt);
+        }
+        self.node.apply(&event);
     }
-}
-
-/// The number of the latest beat, and how many of its copies have come back.
-#[derive(Default)]
-struct Pulse {
-    beat: AtomicU8,
-    heard: AtomicUsize,
-}
-
-fn parse(payload: &[u8]) -> Option<(u64, Event)> {
-    let (from, event) = payload.strip_prefix(&[FORMAT])?.split_first_chunk()?;
-    Some((u64::from_le_bytes(*from), rmp_serde::from_slice(event).ok()?))
 }

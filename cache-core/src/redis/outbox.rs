@@ -1,40 +1,59 @@
-//! The invalidations that Redis has not confirmed.
+//! The invalidations that Redis has not confirmed, and the latest of those that it has.
 //!
-//! While one is here, this node leaves Redis alone for what it covers. Otherwise a read could
-//! overtake it, and bring the old value back.
+//! While one is pending, this node leaves Redis alone for what it covers. Otherwise a read could
+//! overtake it, and bring the old value back. The confirmed ones are sent again if Redis loses them.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::clock::Instant;
-use crate::key::Key;
-use crate::node::{TagId, TagSet, Target};
+use crate::clock::{Clock, Instant};
+use crate::node::{TAG_MEMORY, TagId, Target};
 
-/// Past this many retries, they collapse into clears.
-const CAPACITY: usize = 10_000;
-/// What was confirmed this long before a connection broke is sent again, in case a failover lost it.
-/// A Cluster's master that is cut off takes writes for 15 seconds by default.
-const RESEND_WINDOW: Duration = Duration::from_secs(20);
+/// Past this many retries they collapse into clears: the first bound in an outage, the second always.
+const MAX_IN_OUTAGE: usize = 10_000;
+const MAX_PENDING: usize = 200_000;
+
+/// How many confirmed invalidations are remembered, this node's and those that it heard of.
+const MAX_REMEMBERED: usize = 10_000;
 
 #[derive(Clone)]
 pub(super) struct Item {
     pub(super) target: Target,
-    /// How long Redis should remember the time of the invalidation.
-    pub(super) memory: Duration,
+    pub(super) retention: Retention,
     /// Only the confirmation of a target's latest invalidation covers the earlier ones.
     number: u64,
 }
 
-#[derive(Default)]
+/// What Redis keeps of an invalidation.
+#[derive(Clone, Copy)]
+pub(crate) struct Retention {
+    /// How long it remembers the time of the invalidation.
+    pub(crate) memory: Duration,
+    /// Until when the write behind it may still land.
+    pub(crate) doubt_until: Instant,
+}
+
+impl Retention {
+    fn and(self, other: Self) -> Self {
+        Self {
+            memory: self.memory.max(other.memory),
+            doubt_until: self.doubt_until.max(other.doubt_until),
+        }
+    }
+}
+
 pub(crate) struct Outbox {
     state: Mutex<State>,
     len: AtomicUsize,
+    clock: Clock,
+    /// Rings when there may be something to send.
     pub(super) changed: Notify,
+    /// Rings when an invalidation has been remembered.
+    pub(super) remembered: Notify,
 }
 
 #[derive(Default)]
@@ -42,46 +61,68 @@ struct State {
     /// On their way, in the care of their callers.
     sending: HashMap<Target, Item>,
     retrying: HashMap<Target, Item>,
-    confirmed: VecDeque<(Instant, Item)>,
+    confirmed: VecDeque<(Instant, Target, Retention)>,
+    /// The time of the latest one that has dropped out of `confirmed`.
+    forgotten: Option<Instant>,
     numbered: u64,
 }
 
 impl State {
-    fn item(&mut self, target: Target, memory: Duration) -> Item {
+    /// It takes the place of any that is pending for the target, and so takes on their retention.
+    fn item(&mut self, target: Target, mut retention: Retention) -> Item {
+        for pending in [self.sending.get(&target), self.retrying.get(&target)].into_iter().flatten()
+        {
+            retention = retention.and(pending.retention);
+        }
         self.numbered += 1;
-        Item { target, memory, number: self.numbered }
+        Item { target, retention, number: self.numbered }
     }
 
-    fn covers(&self, target: &Target) -> bool {
-        self.sending.contains_key(target) || self.retrying.contains_key(target)
-    }
-
-    fn retry(&mut self, target: Target, memory: Duration) {
-        let item = self.item(target, memory);
+    fn retry(&mut self, target: Target, retention: Retention) {
+        let item = self.item(target, retention);
         self.retrying.insert(item.target.clone(), item);
-        if self.retrying.len() > CAPACITY {
+    }
+
+    fn bound(&mut self, most: usize) {
+        if self.retrying.len() > most {
             self.collapse(|target| match target {
                 Target::Entry(cache, _) => Some(TagId::Cache(cache.clone())),
                 _ => None,
             });
-            if self.retrying.len() > CAPACITY / 2 {
+            if self.retrying.len() > most / 2 {
                 self.collapse(|target| matches!(target, Target::Tag(_)).then_some(TagId::All));
             }
         }
     }
 
     fn collapse(&mut self, wider: impl Fn(&Target) -> Option<TagId>) {
-        for (target, Item { memory, .. }) in std::mem::take(&mut self.retrying) {
-            let target = wider(&target).map_or(target, Target::Tag);
-            let memory =
-                self.retrying.get(&target).map_or(memory, |other| other.memory.max(memory));
-            let item = self.item(target.clone(), memory);
-            self.retrying.insert(target, item);
+        for (target, Item { retention, .. }) in std::mem::take(&mut self.retrying) {
+            self.retry(wider(&target).map_or(target, Target::Tag), retention);
+        }
+    }
+
+    fn remember(&mut self, now: Instant, target: &Target, retention: Retention) {
+        // Preloaded data sees to that itself. A clear that was repeated could destroy a later load.
+        if !matches!(target, Target::Preload(_)) {
+            self.confirmed.push_back((now, target.clone(), retention));
+        }
+        if self.confirmed.len() > MAX_REMEMBERED {
+            self.forgotten = self.confirmed.pop_front().map(|(at, ..)| at);
         }
     }
 }
 
 impl Outbox {
+    pub(super) fn new(clock: Clock) -> Self {
+        Self {
+            state: Mutex::default(),
+            len: 0.into(),
+            clock,
+            changed: Notify::new(),
+            remembered: Notify::new(),
+        }
+    }
+
     fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
@@ -89,72 +130,78 @@ impl Outbox {
         result
     }
 
-    pub(super) fn begin(&self, target: Target, memory: Duration) -> Item {
+    pub(super) fn begin(&self, target: Target, retention: Retention) -> Item {
         self.change(|state| {
-            let item = state.item(target, memory);
+            let item = state.item(target, retention);
             state.sending.insert(item.target.clone(), item.clone());
             item
         })
     }
 
-    pub(super) fn confirm(&self, item: &Item, now: Option<Instant>) {
+    pub(super) fn confirm(&self, item: &Item) {
         self.change(|state| {
             for pending in [&mut state.sending, &mut state.retrying] {
                 if pending.get(&item.target).is_some_and(|latest| latest.number <= item.number) {
                     pending.remove(&item.target);
                 }
             }
-            // A clear of preloaded data is not repeated: that could destroy a later load.
-            if let Some(now) = now.filter(|_| !matches!(item.target, Target::Preload(_))) {
-                state.confirmed.push_back((now, item.clone()));
-                while state.confirmed.len() > CAPACITY / 2
-                    || state.confirmed.front().is_some_and(|(at, _)| *at + RESEND_WINDOW < now)
-                {
-                    state.confirmed.pop_front();
-                }
-            }
+            state.remember(self.clock.now(), &item.target, item.retention);
         });
+        self.remembered.notify_waiters();
+    }
+
+    /// Notes another node's invalidation, which must not be lost even if that node is gone by then.
+    pub(super) fn remember_heard(&self, target: &Target, doubt: Duration) {
+        let now = self.clock.now();
+        let memory = if matches!(target, Target::Tag(_)) { TAG_MEMORY } else { Duration::ZERO };
+        self.state.lock().remember(now, target, Retention { memory, doubt_until: now + doubt });
+        self.remembered.notify_waiters();
     }
 
     /// Takes over from a caller that failed or was cancelled.
-    pub(super) fn retry(&self, item: &Item) {
+    pub(super) fn retry(&self, item: &Item, in_outage: bool) {
         self.change(|state| {
             if state.sending.get(&item.target).is_some_and(|latest| latest.number == item.number) {
                 state.sending.remove(&item.target);
-                state.retry(item.target.clone(), item.memory);
+                state.retry(item.target.clone(), item.retention);
+                state.bound(if in_outage { MAX_IN_OUTAGE } else { MAX_PENDING });
                 self.changed.notify_one();
             }
         });
     }
 
-    pub(super) fn resend_recent(&self, lost: Instant) {
+    /// Sends again all that was confirmed from `since` on. If some of that is forgotten, it
+    /// invalidates everything.
+    pub(super) fn resend_since(&self, since: Instant) {
         self.change(|state| {
-            for (at, item) in std::mem::take(&mut state.confirmed) {
-                if at + RESEND_WINDOW >= lost {
-                    state.retry(item.target, item.memory);
-                }
+            let first = state.confirmed.partition_point(|(at, ..)| *at < since);
+            let lost = state.confirmed.split_off(first);
+            let is_complete = state.forgotten.is_none_or(|forgotten| forgotten < since);
+            for (_, target, retention) in lost {
+                state.retry(if is_complete { target } else { Target::Tag(TagId::All) }, retention);
             }
         });
         self.changed.notify_one();
     }
 
-    pub(super) fn due(&self, most: usize) -> Vec<Item> {
-        self.state.lock().retrying.values().take(most).cloned().collect()
+    /// Some of the retries that `can_send` accepts.
+    pub(super) fn due(&self, most: usize, can_send: impl Fn(&Target) -> bool) -> Vec<Item> {
+        let state = self.state.lock();
+        state.retrying.values().filter(|item| can_send(&item.target)).take(most).cloned().collect()
     }
 
     pub(crate) fn len(&self) -> usize {
         self.len.load(SeqCst)
     }
 
-    pub(crate) fn covers(&self, target: &Target) -> bool {
-        self.len() > 0 && self.state.lock().covers(target)
-    }
-
-    pub(crate) fn covers_entry(&self, cache: &Arc<str>, key: &Key, tags: &TagSet) -> bool {
+    /// Whether an invalidation of any of these is pending.
+    pub(crate) fn covers(&self, targets: impl IntoIterator<Item = Target>) -> bool {
         self.len() > 0 && {
             let state = self.state.lock();
-            state.covers(&Target::Entry(cache.clone(), key.clone()))
-                || tags.ids().any(|id| state.covers(&Target::Tag(id.clone())))
+            let is_pending = |target| {
+                state.sending.contains_key(&target) || state.retrying.contains_key(&target)
+            };
+            targets.into_iter().any(is_pending)
         }
     }
 }

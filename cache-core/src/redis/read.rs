@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::client::Request;
-use super::entries::{Answer, Op, number_at};
-use super::{Address, Ending, Lease, Remote, Stamp};
+use super::wire::{self, Action, Answer, LeaseField, Meta, Op, pack_stamp, parse_id, parse_time};
+use super::{Address, Ending, Lease, Remote};
 use crate::RedisError;
 use crate::clock::Instant;
+use crate::node::Token;
 
 /// What to do if there is no acceptable value.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,27 +20,28 @@ pub(crate) enum Take {
 }
 
 pub(crate) struct Query<'a> {
-    /// Without one, any stamp is accepted.
-    pub(crate) stamp: Option<Stamp>,
-    /// Whether the stamp's tokens were read for this query, so that no newer ones can be had.
+    /// The sum of the tokens of the entry's tags. Without one, any stamp is accepted.
+    pub(crate) stamp: Option<Token>,
+    /// Whether those tokens were read for this query, so that no newer ones can be had.
     pub(crate) stamp_is_new: bool,
     pub(crate) only_fresh: bool,
+    /// Whether an entry that release 0.1 left in the slot of the version moves to this slot.
+    pub(crate) adopts: bool,
     pub(crate) max_age: Duration,
     pub(crate) take: Take,
     /// The id of the copy that this node has.
     pub(crate) have: Option<u64>,
-    pub(crate) wants_value: bool,
     pub(crate) history: &'a mut History,
 }
 
-/// What one caller has seen of an entry over several reads.
+/// What one caller has seen of a slot over several reads.
 #[derive(Default)]
 pub(crate) struct History {
     /// When it first found the lease taken, on Redis's clock.
     waiting_since: u64,
     last_ending: Option<Vec<u8>>,
     last_meta: Vec<u8>,
-    unreadable: Vec<u8>,
+    rejected: Vec<u8>,
 }
 
 impl History {
@@ -49,22 +51,24 @@ impl History {
 
     /// Makes later reads pass over the entry that the last one gave.
     pub(crate) fn reject_last(&mut self) {
-        self.unreadable = std::mem::take(&mut self.last_meta);
+        self.rejected = std::mem::take(&mut self.last_meta);
     }
 }
 
 pub(crate) enum Status {
     Found,
     Granted(Lease),
+    /// Another load has the lease, which has this nonce.
     Busy {
         until: Instant,
+        lease: u64,
     },
     Missing,
     /// Another node has used newer tokens.
     Outdated,
 }
 
-/// All times are on this node's clock, and no later than they are in Redis.
+/// All times are on this node's clock, and err on the side of caution.
 pub(crate) struct Reply {
     pub(crate) status: Status,
     pub(crate) sent: Instant,
@@ -73,10 +77,14 @@ pub(crate) struct Reply {
     /// How a load ended since this caller's last read, if it gave no value.
     pub(crate) ending: Option<Ending>,
     pub(crate) invalidated: Instant,
+    /// Until when a write whose outcome is unknown may still land.
+    pub(crate) doubt_until: Instant,
 }
 
 pub(crate) struct Stored {
     pub(crate) id: u64,
+    /// The id of the slot's first value since an invalidation. A refresh does not change it.
+    pub(crate) first_id: u64,
     pub(crate) born: Instant,
     pub(crate) fresh_until: Instant,
     pub(crate) usable_until: Instant,
@@ -91,74 +99,98 @@ impl Remote {
         address: &Arc<Address>,
         query: Query<'_>,
     ) -> Result<Reply, RedisError> {
+        if self.queue.is_behind() {
+            return Err(RedisError::Timeout);
+        }
         let history = query.history;
         let lease = (query.take != Take::Nothing).then(|| Lease::requested(self, address));
-        let take = if query.stamp.is_some() { b"pls"[query.take as usize] } else { b'a' };
-        let mut op = Op::new(b'r', address)
-            .bytes(&[take, query.only_fresh.into(), query.stamp_is_new.into()])
-            .bytes(query.stamp.map(Stamp::packed).unwrap_or_default().as_flattened())
+        let take = match (query.stamp, query.take) {
+            (None, _) => b'a',
+            (_, Take::Nothing) => b'p',
+            (_, Take::Lease) => b'l',
+            (_, Take::Share) => b's',
+        };
+        let mut op = Op::new(Action::Read, &address.redis_key, &address.slot)
+            .bytes(&[take, query.only_fresh.into(), query.stamp_is_new.into(), query.adopts.into()])
+            .bytes(&query.stamp.map_or([0; 16], |stamp| pack_stamp(stamp.made, stamp.sum)))
             .millis(query.max_age)
             .number(history.waiting_since)
-            .bytes(&query.have.unwrap_or(0).to_be_bytes())
-            .bytes(&lease.as_ref().map_or(0, Lease::id).to_be_bytes())
-            .millis_as_text(address.lease);
-        op.payload.clone_from(&history.unreadable);
+            .id(query.have.unwrap_or(0))
+            .id(lease.as_ref().map_or(0, Lease::id))
+            .millis(address.lease)
+            // A lease that has run out can still be filled, as long as nobody else has taken it.
+            .millis_as_text(address.lease.max(address.max_load));
+        op.payload.clone_from(&history.rejected);
 
         let sent = self.node.clock.now();
-        let Answer { status, micros, mut meta, mut value, lease: holder, ending, invalidated } =
-            match self.operate(op).await {
-                Ok(answer) => answer,
-                Err(error) => {
-                    if matches!(error, RedisError::Refused(_) | RedisError::Denied(_)) {
-                        lease.into_iter().for_each(Lease::forget);
-                    }
-                    return Err(error);
+        let Answer { status, micros, fields } = match self.operate(op).await {
+            Ok(answer) => answer,
+            Err(error) => {
+                if let Some(lease) = lease.filter(|_| error.is_refusal()) {
+                    lease.forget();
                 }
-            };
-        let now = micros / 1000;
-        let until = holder.as_deref().and_then(|lease| number_at(lease, 4)).unwrap_or(0);
+                return Err(error);
+            }
+        };
+        let [mut meta, mut value, first_id, holder, ending, invalidated, doubt] = fields;
+        let (now, received) = (micros / 1000, self.node.clock.now());
         // Redis's clock is rounded down, so it may be a millisecond later there.
         let local = |time: u64| {
             sent + Duration::from_millis(time.saturating_sub(now + 1))
                 - Duration::from_millis(now.saturating_sub(time))
         };
-        let status = match (status, lease, holder) {
-            (2, Some(lease), None) => Status::Granted(lease.issued(micros)),
-            (2 | 3, Some(lease), Some(holder)) => {
-                Status::Granted(lease.granted(&holder, status == 3))
+        let holder = holder.as_deref().and_then(LeaseField::parse);
+        let status = match (status, lease) {
+            (wire::Status::Granted | wire::Status::Shared, Some(lease)) => {
+                let field =
+                    holder.unwrap_or(LeaseField { nonce: lease.id(), issued: micros, expiry: 0 });
+                Status::Granted(lease.granted(field, status == wire::Status::Shared))
             }
-            (_, lease, _) => {
-                lease.into_iter().for_each(Lease::forget);
+            (_, lease) => {
+                if let Some(lease) = lease {
+                    lease.forget();
+                }
+                let holder = holder.unwrap_or_default();
                 match status {
-                    1 => Status::Found,
-                    4 => Status::Busy { until: local(until.saturating_add(2)) },
-                    6 => Status::Outdated,
+                    wire::Status::Found => Status::Found,
+                    wire::Status::Busy => Status::Busy {
+                        until: local(holder.expiry.saturating_add(2)),
+                        lease: holder.nonce,
+                    },
+                    wire::Status::Outdated => Status::Outdated,
                     _ => Status::Missing,
                 }
             }
         };
 
-        if value.is_none()
-            && meta.as_deref().and_then(id_of).is_some_and(|id| Some(id) != query.have)
-            && query.wants_value
-        {
+        let id = meta.as_deref().and_then(Meta::parse).map(|meta| meta.id);
+        if value.is_none() && id.is_some() && id != query.have {
             // A big value stays out of Lua, which would copy and hash it. It may have changed since.
-            let fields = ['m', 'b'].map(|field| format!("{field}{}", address.version));
-            let request = Request::command("HMGET").arg(&address.redis_key).arg(&fields[..]);
+            let fields = ['m', 'b'].map(|field| format!("{field}{}", address.slot.name()));
+            let request = Request::command("HMGET").arg(&*address.redis_key).arg(&fields[..]);
             let (current, big): (Option<Vec<u8>>, Option<Vec<u8>>) =
-                Box::pin(self.link.run(&request)).await?;
+                Box::pin(self.link.transfer(&request)).await?;
             (meta, value) = (meta.filter(|meta| Some(meta) == current.as_ref()), big);
         }
+        let stored = |meta: Meta| Stored {
+            id: meta.id,
+            first_id: first_id.as_deref().and_then(parse_id).unwrap_or(meta.id),
+            born: local(meta.born),
+            fresh_until: local(meta.fresh_until),
+            usable_until: local(meta.usable_until),
+            if_error: meta.if_error,
+            value,
+        };
         let news =
-            ending.as_ref().filter(|_| history.waiting_since > 0 && ending != history.last_ending);
+            ending.as_ref().filter(|_| history.has_waited() && ending != history.last_ending);
         let reply = Reply {
             sent,
-            entry: meta.as_deref().map(|meta| parse(meta, value, local)),
+            entry: meta.as_deref().map(|meta| Meta::parse(meta).map(stored)),
             ending: news.map(|ending| {
                 if ending.starts_with(b"d") { Ending::Declined } else { Ending::Failed }
             }),
-            invalidated: self.node.clock.now()
-                - Duration::from_millis(now.saturating_sub(invalidated)),
+            invalidated: received.shifted(micros, parse_time(invalidated.as_deref())),
+            doubt_until: received.shifted(micros, parse_time(doubt.as_deref())),
             status,
         };
         history.last_meta = meta.unwrap_or_default();
@@ -170,19 +202,4 @@ impl Remote {
         }
         Ok(reply)
     }
-}
-
-fn id_of(meta: &[u8]) -> Option<u64> {
-    meta.as_chunks().0.get(2).filter(|_| meta.len() == 56).copied().map(u64::from_be_bytes)
-}
-
-fn parse(meta: &[u8], value: Option<Vec<u8>>, local: impl Fn(u64) -> Instant) -> Option<Stored> {
-    Some(Stored {
-        id: id_of(meta)?,
-        born: local(number_at(meta, 3)?),
-        fresh_until: local(number_at(meta, 4)?),
-        usable_until: local(number_at(meta, 5)?),
-        if_error: Duration::from_millis(number_at(meta, 6)?),
-        value,
-    })
 }

@@ -25,7 +25,6 @@ macro_rules! script {
 }
 
 pub(super) static PROBE: LazyLock<Script> = script!("scripts/probe.lua");
-pub(crate) static TOKEN: LazyLock<Script> = script!("scripts/token.lua");
 pub(super) static ENTRY: LazyLock<Script> = script!("scripts/entry.lua", announces);
 pub(crate) static INVALIDATE: LazyLock<Script> = script!("scripts/invalidate.lua", announces);
 pub(crate) static LIMIT: LazyLock<Script> = script!("scripts/limit.lua", announces);
@@ -34,10 +33,6 @@ pub(crate) static PRELOAD: LazyLock<Script> = script!("scripts/preload.lua", ann
 impl Request {
     pub(crate) fn millis(self, duration: Duration) -> Self {
         self.arg(duration.as_millis() as u64)
-    }
-
-    pub(crate) fn hex(self, n: u64) -> Self {
-        self.arg(&hex(n)[..])
     }
 }
 

@@ -27,6 +27,19 @@ pub(super) struct Batch<'a> {
     pub(super) part: usize,
 }
 
+impl Batch<'_> {
+    /// Gives the list's name to the ids in `missing`.
+    pub(super) fn bind_ids(&self, missing: &Ident) -> TokenStream {
+        let ids = &self.arg.name;
+        match ungroup_type(&self.arg.ty) {
+            Type::Reference(syn::TypeReference { elem: list, .. }) => {
+                quote!(let #ids: &#list = &#missing;)
+            }
+            list => quote!(let #ids: #list = #missing;),
+        }
+    }
+}
+
 impl<'a> Key<'a> {
     pub(super) fn new(given: &'a Given, function: &'a Function) -> Result<Self> {
         let skipped = given
@@ -170,12 +183,12 @@ impl<'a> Key<'a> {
         Err(unknown("key part", path, template, self.parts.iter().map(|part| &part.text)))
     }
 
-    fn is_generic(&self, part: &Part) -> bool {
+    pub(super) fn is_generic(&self, part: &Part) -> bool {
         generic_word(self.function, &part.ty).is_some()
     }
 
-    /// The key's type in the handle, and whether it has the lifetime `'key`.
-    pub(super) fn handle_type(&self) -> (TokenStream, bool) {
+    /// The key's type in the handle, and whether it has the `lifetime`.
+    pub(super) fn handle_type(&self, lifetime: &str) -> (TokenStream, bool) {
         let (core, mut borrows) = (core(Span::call_site()), false);
         let parts: Vec<Type> = self
             .parts
@@ -192,7 +205,7 @@ impl<'a> Key<'a> {
                     (_, Some([item])) => parse_quote!([#item]),
                     _ => ty.clone(),
                 };
-                let (ty, has_lifetimes) = with_lifetimes(&ty, "'key");
+                let (ty, has_lifetimes) = with_lifetimes(&ty, lifetime);
                 borrows |= has_lifetimes;
                 ty
             })

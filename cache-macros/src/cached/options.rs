@@ -1,7 +1,6 @@
 //! The options of `#[cached]`: which exist, which go together, and the policy that they make.
 
-use std::time::Duration;
-
+use cache_options::{ALL, CACHE, DEFAULT_REFRESH_AFTER, KEYED, Kind, Rule};
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
@@ -10,57 +9,30 @@ use syn::{Error, Result};
 use crate::attr::{Form, Given, Options, string, unknown};
 use crate::syntax::{core, runtime};
 
-const STRATEGIES: [&str; 6] = ["ttl", "refresh", "quota", "lock", "negative", "preload"];
-const ANY: &[&str] = &STRATEGIES;
-const KEYED: &[&str] = &["ttl", "refresh", "quota", "lock", "negative"];
+/// An option that is the macro's own, and not in the table that it shares with `Policy`.
+type Own = (&'static str, Form, &'static [&'static str]);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    /// Shapes the call, and so goes with `cache = ..`.
-    Call(Form),
-    /// Shapes the cache, but is not a method of `Policy`.
-    Cache(Form),
-    Duration {
-        may_be_zero: bool,
-    },
-    Number,
-    Closure,
-}
-
-const POSITIVE: Kind = Kind::Duration { may_be_zero: false };
-const DURATION: Kind = Kind::Duration { may_be_zero: true };
-
-const OPTIONS: &[(&str, Kind, &[&str])] = &[
-    ("strategy", Kind::Call(Form::Value), ANY),
-    ("skip", Kind::Call(Form::List), ANY),
-    ("key", Kind::Call(Form::Value), KEYED),
-    ("tags", Kind::Call(Form::Value), KEYED),
-    ("store_if", Kind::Call(Form::Value), KEYED),
-    ("cache", Kind::Call(Form::Value), KEYED),
-    ("batch", Kind::Call(Form::Value), &["ttl", "quota", "negative"]),
-    ("map_err", Kind::Call(Form::Value), &["lock"]),
-    ("name", Kind::Cache(Form::Value), ANY),
-    ("local", Kind::Cache(Form::Flag), KEYED),
-    ("ttl", POSITIVE, KEYED),
-    ("refresh_after", POSITIVE, &["refresh"]),
-    ("amount", Kind::Closure, &["quota"]),
-    ("live_below", Kind::Number, &["quota"]),
-    ("per_second", Kind::Number, &["quota"]),
-    ("min_ttl", DURATION, &["quota"]),
-    ("empty", Kind::Closure, KEYED),
-    ("empty_ttl", DURATION, &["ttl", "refresh", "quota", "lock"]),
-    ("lifetime", Kind::Closure, KEYED),
-    ("jitter", Kind::Number, KEYED),
-    ("stale_if_error", DURATION, KEYED),
-    ("hold_off", DURATION, KEYED),
-    ("wait", DURATION, KEYED),
-    ("lease", POSITIVE, KEYED),
-    ("max_load", POSITIVE, KEYED),
-    ("capacity", Kind::Number, KEYED),
-    ("weigher", Kind::Closure, KEYED),
-    ("local_ttl", DURATION, ANY),
-    ("version", Kind::Number, ANY),
+/// These shape the call, and so go with `cache = ..`.
+const OF_THE_CALL: &[Own] = &[
+    ("strategy", Form::Value, ALL),
+    ("skip", Form::List, ALL),
+    ("autocommit", Form::Flag, ALL),
+    ("key", Form::Value, KEYED),
+    ("tags", Form::Value, KEYED),
+    ("store_if", Form::Value, KEYED),
+    ("stale_if", Form::Value, KEYED),
+    ("cache", Form::Value, KEYED),
+    ("batch", Form::Value, &["ttl", "refresh", "quota", "negative"]),
+    ("map_err", Form::Value, &["lock"]),
 ];
+
+const OF_THE_CACHE: &[Own] =
+    &[("name", Form::Value, ALL), ("local", Form::Flag, KEYED), ("independent", Form::Flag, KEYED)];
+
+fn all() -> impl Iterator<Item = Own> {
+    let shared = CACHE.iter().map(|rule| (rule.name, Form::Value, rule.strategies));
+    OF_THE_CALL.iter().chain(OF_THE_CACHE).copied().chain(shared)
+}
 
 pub(super) struct Cached {
     pub(super) given: Given,
@@ -69,24 +41,21 @@ pub(super) struct Cached {
 
 impl Cached {
     pub(super) fn new(options: Options) -> Result<Self> {
-        let form =
-            |kind| if let Kind::Call(form) | Kind::Cache(form) = kind { form } else { Form::Value };
-        let given = options.check(
-            &OPTIONS.iter().map(|(name, kind, _)| (*name, form(*kind))).collect::<Vec<_>>(),
-        )?;
+        let given =
+            options.check(&all().map(|(name, form, _)| (name, form)).collect::<Vec<_>>())?;
         let strategy = match given.value("strategy").map(string).transpose()? {
             None => "ttl",
-            Some(name) => STRATEGIES
-                .into_iter()
+            Some(name) => ALL
+                .iter()
+                .copied()
                 .find(|known| name.value() == *known)
-                .ok_or_else(|| unknown("strategy", &name.value(), name, STRATEGIES.into_iter()))?,
+                .ok_or_else(|| unknown("strategy", &name.value(), name, ALL.iter()))?,
         };
         let own_cache = given.name("cache").is_some();
-        for (name, (_, kind, strategies)) in given
-            .names()
-            .filter_map(|name| Some((name, OPTIONS.iter().find(|option| name == option.0)?)))
+        for (name, (option, _, strategies)) in
+            given.names().filter_map(|name| Some((name, all().find(|option| name == option.0)?)))
         {
-            if own_cache && !matches!(kind, Kind::Call(_)) {
+            if own_cache && OF_THE_CALL.iter().all(|own| own.0 != option) {
                 return Err(Error::new_spanned(
                     name,
                     format!(
@@ -94,16 +63,9 @@ impl Cached {
                     ),
                 ));
             }
-            if !strategies.contains(&strategy) {
-                let fix = match strategies {
-                    [only] => format!("remove it, or use `strategy = \"{only}\"`"),
-                    _ => "remove it".to_owned(),
-                };
-                return Err(Error::new_spanned(
-                    name,
-                    format!("`{name}` means nothing for the `{strategy}` strategy; {fix}"),
-                ));
-            }
+            let rule = Rule { name: option, kind: Kind::Closure, strategies };
+            rule.check_strategy(strategy)
+                .map_err(|problem| Error::new_spanned(name, format!("`{name}` {problem}")))?;
         }
         let cached = Self { given, strategy };
         cached.check_durations()?;
@@ -112,27 +74,22 @@ impl Cached {
 
     /// What can be known now. `Policy::validate` sees the rest when the function is first called.
     fn check_durations(&self) -> Result<()> {
-        let known = |option, default_minutes: u64| match self.given.value(option) {
+        let known = |option, default| match self.given.value(option) {
             Some(_) => self.given.literal_duration(option),
-            None => Ok(Some(Duration::from_secs(60 * default_minutes))),
+            None => Ok(default),
         };
-        let (option, default_minutes, rule) = match self.strategy {
-            "refresh" => (
-                "refresh_after",
-                5,
-                "`refresh_after` (5m by default) must be less than `ttl` (20m by default)",
-            ),
-            "quota" => ("min_ttl", 0, "`min_ttl` cannot be more than `ttl` (20m by default)"),
-            _ => return Ok(()),
-        };
-        match known(option, default_minutes)?.zip(known("ttl", 20)?) {
-            Some((shorter, ttl))
-                if shorter > ttl || (shorter == ttl && self.strategy == "refresh") =>
-            {
-                Err(Error::new_spanned(self.given.value(option).or(self.given.value("ttl")), rule))
+        let ttl = known("ttl", Some(cache_options::default_ttl(self.strategy)))?;
+        for rule in CACHE.iter().filter(|rule| matches!(rule.kind, Kind::Duration(_))) {
+            let default = ((rule.name, self.strategy) == ("refresh_after", "refresh"))
+                .then_some(DEFAULT_REFRESH_AFTER);
+            if let Some((value, ttl)) = known(rule.name, default)?.zip(ttl) {
+                let at = self.given.value(rule.name).or(self.given.value("ttl"));
+                rule.check_against_ttl(value, ttl).map_err(|problem| {
+                    Error::new_spanned(at, format!("`{}` {problem}", rule.name))
+                })?;
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
     /// An expression for the policy of a cache of `value`s. `result` is where the user named them.
@@ -155,20 +112,21 @@ impl Cached {
             ),
             _ => {}
         }
-        for (option, kind, _) in OPTIONS {
+        policy.extend(self.given.name("independent").map(|method| quote!(.#method())));
+        for rule @ Rule { name: option, kind, .. } in CACHE {
             let (Some(method), Some(given)) = (self.given.name(option), self.given.value(option))
             else {
                 continue;
             };
             let argument = match kind {
-                Kind::Call(_) | Kind::Cache(_) => continue,
-                Kind::Duration { may_be_zero } => self
-                    .given
-                    .duration(
-                        option,
-                        *may_be_zero && (*option != "wait" || self.strategy == "lock"),
-                    )?
-                    .unwrap_or_default(),
+                Kind::Duration(_) => self.given.duration(rule, self.strategy)?.unwrap_or_default(),
+                // The tags may borrow from the value, which a closure that is passed on cannot say.
+                Kind::Closure if *option == "tags_from" && is_batch => {
+                    quote!(|value| value.as_ref().map(|value| #rt::owned_tags(#rt::apply(value, #given))).unwrap_or_default())
+                }
+                Kind::Closure if *option == "tags_from" => {
+                    quote!(|value| #rt::owned_tags(#rt::apply(value, #given)))
+                }
                 // A batch's cache holds an `Option`, but the user's rules are about the values.
                 Kind::Closure if is_batch => {
                     let inner = quote!(<#value as #rt::Present>::Value);
@@ -179,7 +137,7 @@ impl Cached {
                         _ => quote!(#rt::lift_lifetime::<#inner, _>(#given)),
                     }
                 }
-                Kind::Closure | Kind::Number => quote!(#given),
+                Kind::Closure | Kind::Number | Kind::Count(_) => quote!(#given),
             };
             policy.extend(
                 quote_spanned!(Span::call_site().located_at(given.span())=> .#method(#argument)),

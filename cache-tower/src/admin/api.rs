@@ -94,6 +94,7 @@ async fn inspect(
         "age_seconds": seconds(found.age),
         "fresh_seconds": seconds(found.fresh_for),
         "ttl_seconds": seconds(found.ttl),
+        "depends_on": found.depends_on,
         "loading": found.loading,
         "passing": found.passing,
         "unverified": found.unverified,

@@ -65,7 +65,7 @@ impl Admin {
             return Err(WeakToken);
         }
         // The time that it takes to compare two digests says nothing about the token.
-        let expected = digest(&RawBytes(token)).ok_or(WeakToken)?;
+        let expected = digest(&RawBytes(token), None).ok_or(WeakToken)?;
         Ok(Self::with_authorizer(move |request| {
             let given = request
                 .headers
@@ -73,7 +73,7 @@ impl Admin {
                 .and_then(|value| value.as_bytes().split_at_checked(7));
             given.is_some_and(|(scheme, token)| {
                 scheme.eq_ignore_ascii_case(b"Bearer ")
-                    && digest(&RawBytes(token)) == Some(expected)
+                    && digest(&RawBytes(token), None) == Some(expected)
             })
         }))
     }

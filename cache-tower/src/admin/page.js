@@ -93,6 +93,7 @@ function describe (found) {
     const freshness = found.fresh_seconds > 0 ? `fresh for ${span(found.fresh_seconds)}` : 'stale'
     parts.push(`${span(found.age_seconds)} old`, freshness, `expires in ${span(found.ttl_seconds)}`)
   }
+  if (found.depends_on.length) parts.push(`made from ${found.depends_on.slice(0, 20).join(', ')}${found.depends_on.length > 20 ? ' and more' : ''}`)
   if (found.unverified) parts.push('unless a tag has invalidated it')
   if (found.loading) parts.push(`${found.loading.replace('_', ' ')} is loading it`)
   if (found.passing) parts.push('its last result was declined')

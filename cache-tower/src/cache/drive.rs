@@ -1,18 +1,33 @@
 //! Takes one request through the engine's steps, whatever its protocol.
 
+use std::any::Any;
+
 use cache_core::Value;
-use cache_core::adapter::{Hit, Step, Ticket};
+use cache_core::adapter::{Hit, Kept, Step, Ticket};
 
 /// One request to the origin that has not been sent yet.
 pub(crate) trait Exchange: Send + 'static {
     type Value: Value;
-    /// What the caller gets from the origin, error or not.
-    type Output: Send;
+    type Response: Send + 'static;
+    type Error: Send + 'static;
+
+    /// Whether it has a use for [`Turn::expired`].
+    fn revalidates(&self) -> bool {
+        false
+    }
 
     fn load(
         self,
-        ticket: &Ticket<Self::Value>,
-    ) -> impl Future<Output = (Self::Output, Loaded<Self::Value>)> + Send;
+        turn: Turn<Self::Value>,
+    ) -> impl Future<Output = (Result<Self::Response, Self::Error>, Loaded<Self::Value>)> + Send;
+}
+
+/// What the [`Ticket`]'s methods of these names say.
+pub(crate) struct Turn<V> {
+    pub(crate) is_pass: bool,
+    pub(crate) is_refresh: bool,
+    pub(crate) is_uncached: bool,
+    pub(crate) expired: Option<Hit<V>>,
 }
 
 /// What a response from the origin means for the cache.
@@ -21,6 +36,8 @@ pub(crate) enum Loaded<V> {
     Value(V),
     /// It may not be kept or shared, and replaces what was.
     Declined,
+    /// It is the caller's alone, and leaves the entry as it is.
+    Withheld,
     /// It is an error, which leaves a stale entry in place.
     Failed,
     /// It says nothing about what the key is worth.
@@ -30,9 +47,9 @@ pub(crate) enum Loaded<V> {
 pub(crate) enum Served<X: Exchange> {
     Cached(Hit<X::Value>),
     Origin {
-        output: X::Output,
+        output: Result<X::Response, X::Error>,
         passed: bool,
-        stored: bool,
+        kept: Kept,
     },
     /// With the request, which was not sent.
     TimedOut(X),
@@ -40,41 +57,59 @@ pub(crate) enum Served<X: Exchange> {
 
 /// `may_stand_in` has the last word on an expired value.
 pub(crate) async fn drive<X: Exchange>(
-    step: Step<X::Value>,
+    step: Step,
     exchange: X,
-    may_stand_in: impl Fn(&Hit<X::Value>) -> bool,
+    may_stand_in: impl Fn(&Hit<X::Value>) -> bool + Send + Sync + 'static,
 ) -> Served<X> {
-    match step {
-        Step::Hit(hit) => Served::Cached(hit),
-        Step::Stale(hit, refresh) => {
+    let hit = match step {
+        Step::Hit(hit) => hit,
+        Step::Stale(hit, refresh) if let Some(hit) = hit.typed() => {
             // The caller has its answer, so its request is free to become the refresh.
-            refresh.spawn(|ticket| async { drop(settle(ticket, exchange, |_| false).await) });
-            Served::Cached(hit)
+            refresh.spawn(Box::new(|ticket| {
+                Box::pin(async { drop(settle(ticket, exchange, |_| false).await) })
+            }));
+            return Served::Cached(hit);
         }
-        Step::Load(ticket) => settle(ticket, exchange, may_stand_in).await,
-        Step::TimedOut => Served::TimedOut(exchange),
-    }
+        Step::Load(ticket) => {
+            return ticket.hand_on(|ticket| Box::pin(settle(ticket, exchange, may_stand_in))).await;
+        }
+        Step::Stale(..) | Step::TimedOut => return Served::TimedOut(exchange),
+    };
+    hit.typed().map_or(Served::TimedOut(exchange), Served::Cached)
 }
 
 async fn settle<X: Exchange>(
-    ticket: Ticket<X::Value>,
+    mut ticket: Ticket,
     exchange: X,
-    may_stand_in: impl Fn(&Hit<X::Value>) -> bool,
+    may_stand_in: impl Fn(&Hit<X::Value>) -> bool + Send + Sync,
 ) -> Served<X> {
-    let (passed, mut stored) = (ticket.is_pass(), false);
-    let (output, loaded) = match ticket.watch_if(exchange.load(&ticket), &may_stand_in).await {
+    let suiting = |hit: &Hit| hit.typed().filter(&may_stand_in);
+    let (passed, mut kept) = (ticket.is_pass(), Kept::No);
+    let expired = exchange.revalidates().then(|| ticket.expired()?.typed()).flatten();
+    let turn = Turn {
+        is_pass: passed,
+        is_refresh: ticket.is_refresh(),
+        is_uncached: ticket.is_uncached(),
+        expired,
+    };
+    let (output, loaded) = match ticket.run(exchange.load(turn), &suiting).await {
         Ok(done) => done,
         Err(stand_in) => return Served::Cached(stand_in),
     };
     match loaded {
-        Loaded::Value(value) => stored = ticket.fill(&value).await,
-        Loaded::Declined => ticket.decline().await,
+        Loaded::Value(value) => kept = ticket.fill(&value).await,
+        Loaded::Declined => kept = ticket.decline().await,
+        Loaded::Withheld => ticket.withhold(),
         Loaded::Failed => {
-            if let Some(stand_in) = ticket.fail().filter(may_stand_in) {
+            let is_transient = output
+                .as_ref()
+                .err()
+                .is_none_or(|error| ticket.engine().allows_stand_in(Some(error as &dyn Any)));
+            if let Some(stand_in) = ticket.fail(is_transient).as_ref().and_then(suiting) {
                 return Served::Cached(stand_in);
             }
         }
         Loaded::Ignored => {}
     }
-    Served::Origin { output, passed, stored }
+    Served::Origin { output, passed, kept }
 }

@@ -54,10 +54,12 @@ impl<P: Protocol, K> StrategyLayer<P, K> {
     pub(crate) fn change(self, change: impl FnOnce(&mut Spec<P>)) -> Self {
         let mut spec = self.shared.spec.clone();
         change(&mut spec);
+        spec.place = spec.place.again(&spec.binding);
         Self::new(spec)
     }
 
-    /// Names the cache. By default each route has one, named like `http:ttl:/products/{id}`.
+    /// Names the cache. By default each route has one, named like `http:ttl:/products/{id}`, whose
+    /// entries it shares only with the same layer of the same program. Layers of one name share all.
     pub fn name(self, name: impl Into<String>) -> Self {
         self.change(|spec| spec.name = Some(name.into()))
     }
@@ -87,7 +89,7 @@ impl<S, P: Protocol, K> Layer<S> for StrategyLayer<P, K> {
     type Service = CacheService<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        CacheService { inner, shared: self.shared.clone() }
+        CacheService { inner, shared: self.shared.clone(), id: self.shared.next_service() }
     }
 }
 

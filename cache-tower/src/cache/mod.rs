@@ -2,13 +2,16 @@
 
 mod drive;
 mod layer;
+mod place;
 mod service;
 mod state;
 
-pub(crate) use self::drive::{Exchange, Loaded, Served, drive};
+pub(crate) use self::drive::{Exchange, Loaded, Served, Turn, drive};
 pub use self::layer::{
     CacheHandle, CacheLayer, NegativeCacheLayer, QuotaCacheLayer, StrategyLayer, kind,
 };
+pub(crate) use self::place::{Place, random_id};
 pub use self::service::CacheService;
 pub(crate) use self::service::Serve;
-pub(crate) use self::state::{Bound, Protocol, Shared, Spec};
+pub use self::state::Protocol;
+pub(crate) use self::state::{Bound, Shared, Spec, invalidate_on, sum_stats};

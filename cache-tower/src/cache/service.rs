@@ -16,10 +16,9 @@ pub trait Serve<S, R>: Protocol {
     /// The origin's error.
     type Error;
 
-    /// Answers from the local tier, or else with a future that owns a clone of `inner`.
+    /// Answers from the local tier, or else with a future that owns a clone of the inner service.
     fn serve(
-        shared: &Shared<Self>,
-        inner: &S,
+        service: &CacheService<S, Self>,
         request: R,
     ) -> ResponseFuture<Self::Response, Self::Error>;
 }
@@ -27,8 +26,11 @@ pub trait Serve<S, R>: Protocol {
 /// The service that a [`StrategyLayer`](super::StrategyLayer) makes.
 #[derive(Clone)]
 pub struct CacheService<S, P: Protocol> {
-    pub(super) inner: S,
-    pub(super) shared: Arc<Shared<P>>,
+    pub(crate) inner: S,
+    pub(crate) shared: Arc<Shared<P>>,
+    /// Stands for the server, where a request does not name it.
+    #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
+    pub(crate) id: u64,
 }
 
 impl<S, R, P: Serve<S, R>> Service<R> for CacheService<S, P> {
@@ -42,7 +44,7 @@ impl<S, R, P: Serve<S, R>> Service<R> for CacheService<S, P> {
 
     #[inline]
     fn call(&mut self, request: R) -> Self::Future {
-        P::serve(&self.shared, &self.inner, request)
+        P::serve(self, request)
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{
 
 const OK_OR_NOT_FOUND: &[Code] = &[Code::Ok, Code::NotFound];
 
+#[track_caller]
 fn layer<K>(
     methods: impl IntoIterator<Item: AsRef<str>>,
     audience: Audience,
@@ -36,6 +37,7 @@ fn layer<K>(
 impl CacheLayer<Grpc> {
     /// Caches the `OK` responses of these unary methods, such as `["shop.Catalog/GetProduct"]`, on
     /// a tonic server or channel. Every other method goes straight through.
+    #[track_caller]
     pub fn grpc(
         methods: impl IntoIterator<Item: AsRef<str>>,
         audience: Audience,
@@ -47,6 +49,7 @@ impl CacheLayer<Grpc> {
 
 impl QuotaCacheLayer<Grpc> {
     /// Keeps a response for as long as the amount in its message should last.
+    #[track_caller]
     pub fn grpc<M: Message + Default, N: Amount>(
         methods: impl IntoIterator<Item: AsRef<str>>,
         audience: Audience,
@@ -64,6 +67,7 @@ impl QuotaCacheLayer<Grpc> {
 
 impl NegativeCacheLayer<Grpc> {
     /// Keeps only the responses with status `NOT_FOUND`.
+    #[track_caller]
     pub fn grpc(methods: impl IntoIterator<Item: AsRef<str>>, audience: Audience) -> Self {
         layer(methods, audience, Policy::negative(|_| true)).change(|spec| {
             spec.protocol.keeps = &[Code::NotFound];
@@ -104,6 +108,6 @@ impl<K> StrategyLayer<Grpc, K> {
 impl CacheHandle<Grpc> {
     /// Drops all of a method's responses, on every node.
     pub async fn invalidate(&self, method: impl AsRef<str>) -> Result<(), Error> {
-        self.0.spec.binding.get().invalidate_tag(&method_tag(method.as_ref())).await
+        self.0.invalidate(&[method_tag(method.as_ref())]).await
     }
 }

@@ -15,7 +15,7 @@ use tonic::server::NamedService;
 pub(crate) use self::serve::serve;
 use crate::cache::Protocol;
 use crate::web::{Rules, Web};
-use crate::{CacheService, CachedResponse, ConcurrencyLimit, RoutesService};
+use crate::{BackendService, CacheService, CachedResponse, ConcurrencyLimit, RoutesService};
 
 type Tagger = Arc<dyn Fn(&Bytes) -> Option<Vec<String>> + Send + Sync>;
 
@@ -61,6 +61,7 @@ impl CachedResponse {
 
 impl Protocol for Grpc {
     type Value = CachedResponse;
+    type Key = String;
 
     fn prefix(&self, policy: &Policy<CachedResponse>) -> String {
         format!("grpc:{}", policy.strategy().as_str())
@@ -92,5 +93,9 @@ impl<S: NamedService> NamedService for ConcurrencyLimit<S> {
 }
 
 impl<S: NamedService> NamedService for RoutesService<S> {
+    const NAME: &'static str = S::NAME;
+}
+
+impl<S: NamedService> NamedService for BackendService<S> {
     const NAME: &'static str = S::NAME;
 }

@@ -1,9 +1,10 @@
 //! One gRPC call's way through the cache.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use cache_core::adapter::{Call, Ticket};
+use cache_core::adapter::Call;
 use futures::TryFutureExt;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::request::Parts;
@@ -13,18 +14,19 @@ use tonic::Code;
 use tower::ServiceExt;
 
 use super::{Grpc, is_one_message, method_tag};
-use crate::cache::{Bound, Exchange, Loaded, Serve, Shared, drive};
+use crate::cache::{Bound, Exchange, Loaded, Serve, Turn, drive};
 use crate::web::{
-    Buffered, CacheControl, End, Freshness, Origin, Payload, RawBytes, Refused, Rules, Who, answer,
-    is_grpc, replay,
+    Buffered, CacheControl, Caller, End, Freshness, Origin, Payload, RawBytes, Reason, Refused,
+    Rules, Who, answer, forwarded, is_fault, is_grpc, note_tags, refusal, replay,
 };
-use crate::{CacheBody, CachedResponse, ReplayBody, ResponseFuture};
+use crate::{CacheBody, CacheService, CachedResponse, ReplayBody, ResponseFuture};
 
 const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
 const TAGGER: u32 = 1;
 
 /// The statuses that say the server is in trouble, rather than anything about the request.
-const FAULTS: [Code; 6] = [
+const FAULTS: [Code; 7] = [
+    Code::ResourceExhausted,
     Code::Cancelled,
     Code::Unknown,
     Code::DeadlineExceeded,
@@ -50,8 +52,7 @@ where
     type Error = S::Error;
 
     fn serve(
-        shared: &Shared<Self>,
-        inner: &S,
+        CacheService { shared, inner, id }: &CacheService<S, Self>,
         request: Request<R>,
     ) -> ResponseFuture<Self::Response, S::Error> {
         let (head, body) = request.into_parts();
@@ -63,7 +64,9 @@ where
             .find(|method| *method == head.uri.path())
             .filter(|_| is_grpc(&head))
         {
-            Some(method) => serve(shared.on(&method[1..]).into_owned(), inner.clone(), head, body),
+            Some(method) => {
+                serve(shared.on(&method[1..]).into_owned(), (inner.clone(), *id), head, body)
+            }
             None => {
                 let response = inner.clone().oneshot(Request::from_parts(head, body));
                 ResponseFuture::within(
@@ -75,8 +78,18 @@ where
     }
 }
 
+/// How long the caller waits at most.
+fn timeout(request: &HeaderMap) -> Option<Duration> {
+    let text = request.get("grpc-timeout")?.to_str().ok()?;
+    let (amount, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let nanos = [3_600_000_000_000, 60_000_000_000, 1_000_000_000, 1_000_000, 1000, 1]
+        [["H", "M", "S", "m", "u", "n"].iter().position(|known| *known == unit)?];
+    Some(Duration::from_nanos(amount.parse::<u64>().ok()?.saturating_mul(nanos)))
+}
+
 fn key<'a>(
     rules: &Rules,
+    service: u64,
     request: &'a Parts,
     message: &'a Bytes,
 ) -> Option<(impl Serialize + use<'a>, Who)> {
@@ -87,9 +100,16 @@ fn key<'a>(
     );
     let subtype =
         RawBytes(request.headers.get(CONTENT_TYPE)?.as_bytes().get("application/grpc".len()..)?);
+    let (host, authority) = Rules::hosts(request)?;
+    // A tonic channel adds the authority after this layer, so the service has to stand for it.
+    let mut authority =
+        if host.is_empty() && service != 0 { service.to_string() } else { authority.to_owned() };
+    if request.headers.keys().any(forwarded::may_name_a_site) {
+        authority += &forwarded::site(&request.headers);
+    }
     Some((
         (
-            Rules::hosts(request)?,
+            (host, authority),
             request.uri.path(),
             who,
             RawBytes(message),
@@ -103,7 +123,7 @@ fn key<'a>(
 
 pub(crate) fn serve<S, R, B>(
     bound: Arc<Bound<Grpc>>,
-    inner: S,
+    (inner, service): (S, u64),
     head: Parts,
     body: R,
 ) -> ResponseFuture<Response<CacheBody<B>>, S::Error>
@@ -119,33 +139,54 @@ where
         let mut call = None;
         if let End::Whole(message, None) = &end
             && is_one_message(message)
-            && let Some((key, who)) = key(&grpc.rules, &head, message)
+            && let Some((key, who)) = key(&grpc.rules, service, &head, message)
         {
-            if let Some(response) =
-                engine.hit(&key, TAGGER, |kept, age| Some(replay(kept, age.get())))
-            {
+            let mut hit = None;
+            engine.lend(&key, &|_| {}, TAGGER, &mut |kept, age| {
+                hit = kept.get().map(|kept| grpc.rules.restore(kept, replay(kept, age.get())));
+                hit.is_some()
+            });
+            if let Some(response) = hit {
                 return Ok(response);
             }
-            let tags = grpc.tagger.as_ref().map_or(Some(Vec::new()), |tagger| tagger(message));
-            call = tags.map(|tags| {
+            let (tags, caller) = (
+                grpc.tagger.as_ref().map_or(Some(Vec::new()), |tagger| tagger(message)),
+                grpc.rules.caller(&head, who),
+            );
+            call = tags.filter(|_| !bound.is_inside_itself(&head)).map(|tags| {
+                let tags =
+                    [tags, vec![method_tag(head.uri.path())], grpc.rules.tags_of(&head)].concat();
                 (
                     Call::new(&key)
-                        .tagged(TAGGER, tags.iter().chain([&method_tag(head.uri.path())]))
-                        .store_if(bound.may_lead(&head, who))
+                        .tagged(TAGGER, tags)
+                        .store_if(bound.may_lead(caller))
                         .may_time_out(true),
-                    who,
+                    caller,
                 )
             });
         }
         // Boxed, so that the future of a hit stays small.
         Box::pin(async move {
-            let (step, who) = match call {
-                Some((call, who)) => (bound.engine.begin(&call).await, who),
-                None => (bound.engine.pass(), Who::Anyone),
+            // The timer of a channel or a server is inside this layer, so it does not cover a wait here.
+            let patience = timeout(&head.headers).unwrap_or(Duration::MAX);
+            let (step, caller) = match call {
+                Some((call, caller)) => {
+                    match tokio::time::timeout(patience, bound.engine.begin(call)).await {
+                        Ok(step) => (step, caller),
+                        Err(_) => return Ok(refusal(StatusCode::GATEWAY_TIMEOUT, true)),
+                    }
+                }
+                None => (bound.engine.pass(), Caller::PASSING),
             };
-            let exchange =
-                Unary { bound, inner, request: Request::from_parts(head, R::replay(body)), who };
-            answer(drive(step, exchange, |_| true).await, true, replay)
+            let exchange = Unary {
+                bound: bound.clone(),
+                inner,
+                request: Request::from_parts(head, R::replay(body)),
+                caller,
+            };
+            answer(drive(step, exchange, |_| true).await, true, |kept, age| {
+                bound.protocol.rules.restore(kept, replay(kept, age))
+            })
         })
         .await
     })
@@ -155,7 +196,7 @@ struct Unary<S, R> {
     bound: Arc<Bound<Grpc>>,
     inner: S,
     request: Request<R>,
-    who: Who,
+    caller: Caller,
 }
 
 impl<S, R, B> Exchange for Unary<S, R>
@@ -165,33 +206,49 @@ where
     B: Payload,
 {
     type Value = CachedResponse;
-    type Output = Result<Response<CacheBody<B>>, S::Error>;
+    type Response = Response<CacheBody<B>>;
+    type Error = S::Error;
 
-    async fn load(self, ticket: &Ticket<CachedResponse>) -> (Self::Output, Loaded<CachedResponse>) {
-        let Self { bound, inner, mut request, who } = self;
+    async fn load(
+        self,
+        turn: Turn<CachedResponse>,
+    ) -> (Result<Self::Response, S::Error>, Loaded<CachedResponse>) {
+        let Self { bound, inner, mut request, caller } = self;
         let grpc = &bound.protocol;
-        if grpc.rules.reads_body && !ticket.is_uncached() {
+        if grpc.rules.reads_body && !turn.is_uncached {
             request.headers_mut().remove(ACCEPT_ENCODING);
         }
-        if !ticket.is_pass() {
+        if !turn.is_pass {
             bound.note_loading(request.extensions_mut());
         }
-        if ticket.is_refresh() {
+        if turn.is_refresh {
             // The caller has its answer, so its deadline no longer applies.
             request.headers_mut().remove("grpc-timeout");
         }
-        let response = match inner.oneshot(request).await {
+        let is_personal = grpc
+            .rules
+            .personal_headers(request.headers())
+            .iter()
+            .any(|name| request.headers().contains_key(name));
+        let declined = || if caller.is_stranger { Loaded::Withheld } else { Loaded::Declined };
+        let mut response = match inner.oneshot(request).await {
             Ok(response) => response,
             Err(error) => return (Err(error), Loaded::Failed),
         };
         if response.status() != StatusCode::OK || response.extensions().get::<Refused>().is_some() {
-            let is_fault = !response.status().is_client_error();
+            let is_fault = is_fault(response.status()) || !response.status().is_client_error();
             return (
                 Ok(response.map(CacheBody::untouched)),
-                if is_fault { Loaded::Failed } else { Loaded::Declined },
+                if is_fault { Loaded::Failed } else { declined() },
             );
         }
-        if ticket.is_uncached() {
+        note_tags(response.headers());
+        let control = CacheControl::of(response.headers());
+        let sharing = grpc.rules.check_sharing(caller, response.headers(), &control, false);
+        let sharing =
+            sharing.and(if control.private && is_personal { Err(Reason::Private) } else { Ok(()) });
+        bound.note_sharing(caller, sharing, response.extensions_mut());
+        if turn.is_uncached {
             return (Ok(response.map(CacheBody::untouched)), Loaded::Ignored);
         }
         let judge = |head: &http::response::Parts, body: Bytes, trailers: Option<HeaderMap>| {
@@ -200,14 +257,8 @@ where
             else {
                 return Loaded::Failed;
             };
-            let control = CacheControl::of(&head.headers);
             let is_unary = if code == Code::Ok { is_one_message(&body) } else { body.is_empty() };
-            if is_unary
-                && grpc.keeps.contains(&code)
-                && Rules::is_shareable(who, &head.headers, &control, false)
-                && !control.no_store
-                && !control.no_cache
-            {
+            if is_unary && grpc.keeps.contains(&code) && sharing.is_ok() {
                 Loaded::Value(CachedResponse::new(
                     head.status,
                     &head.headers,
@@ -215,12 +266,13 @@ where
                     trailers.as_ref(),
                     None,
                     Freshness::of_age(&head.headers),
+                    grpc.rules.pack_extensions(&head.extensions),
                 ))
             } else {
-                Loaded::Declined
+                declined()
             }
         };
-        let (response, loaded) = grpc.rules.buffer(ticket, response, judge).await;
+        let (response, loaded) = grpc.rules.buffer(turn.is_pass, response, judge).await;
         (Ok(response), loaded)
     }
 }

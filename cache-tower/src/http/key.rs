@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
 use super::Http;
-use crate::web::{Rules, Who};
+use crate::web::{Rules, Who, forwarded};
 
 /// The path before any `nest` stripped it.
 #[inline]
@@ -33,7 +33,7 @@ pub(crate) fn matched_route(request: &Parts) -> Option<&str> {
 }
 
 pub(super) struct Key<'a> {
-    hosts: (&'a str, &'a str),
+    hosts: (&'a str, Cow<'a, str>),
     pub(super) path: &'a str,
     /// What the handler sees, if a router or a middleware has made that another.
     inner_path: &'a str,
@@ -54,13 +54,13 @@ impl<'a> Key<'a> {
         if !is_special && request.method != Method::GET {
             return None;
         }
-        let (mut host, mut is_authorized) = (None, false);
+        let (mut host, mut is_authorized, mut is_forwarded) = (None, false, false);
         // One pass over the headers is faster than looking each of these up.
         for (name, value) in &request.headers {
             match role(name) {
                 Role::Host => host = host.or(Some(value)),
                 Role::Credentials => is_authorized = true,
-                Role::None => {}
+                Role::None => is_forwarded |= forwarded::may_name_a_site(name),
                 Role::Special => is_special = true,
                 Role::Length if value == "0" => {}
                 Role::Length | Role::Bypass => return None,
@@ -68,8 +68,16 @@ impl<'a> Key<'a> {
         }
         let (path, inner_path, query) =
             (original_path(request), request.uri.path(), request.uri.query().unwrap_or_default());
+        let (host, authority) = Rules::hosts_with(request, host)?;
         Some(Self {
-            hosts: Rules::hosts_with(request, host)?,
+            hosts: (
+                host,
+                if is_forwarded {
+                    (authority.to_owned() + &forwarded::site(&request.headers)).into()
+                } else {
+                    authority.into()
+                },
+            ),
             path,
             inner_path: if inner_path == path { "" } else { inner_path },
             query: http

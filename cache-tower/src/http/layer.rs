@@ -2,7 +2,7 @@
 
 use cache_core::{Amount, Error, Policy, Strategy};
 
-use super::{Http, Keeps, Tags, rfc, url_tag};
+use super::{Http, Keeps, Tags, rfc, url_tags};
 use crate::cache::Spec;
 use crate::{
     Audience, CacheHandle, CacheLayer, CachedResponse, NegativeCacheLayer, QuotaCacheLayer,
@@ -33,6 +33,7 @@ impl<P: AsRef<str> + Send + Sync + 'static> FindAmount<String> for P {
 
 impl CacheLayer<Http> {
     /// Caches GET responses with status 200 by this policy.
+    #[track_caller]
     pub fn http(audience: Audience, policy: Policy<CachedResponse>) -> Self {
         let mut protocol = Http::new(audience, Keeps::of(&policy));
         protocol.rules.reads_body =
@@ -45,6 +46,7 @@ impl CacheLayer<Http> {
     ///
     /// The policy's `ttl` (a day) bounds every lifetime, and its `stale_if_error` (an hour) bounds
     /// how long an expired response is kept for revalidation or for errors.
+    #[track_caller]
     pub fn by_headers(audience: Audience) -> Self {
         Self::new(Spec::new(Http::new(audience, Keeps::Rfc), rfc::policy()))
     }
@@ -52,6 +54,7 @@ impl CacheLayer<Http> {
 
 impl QuotaCacheLayer<Http> {
     /// Keeps a GET response for as long as the amount in it should last.
+    #[track_caller]
     pub fn http<M>(audience: Audience, amount: impl FindAmount<M>) -> Self {
         Self::new(
             CacheLayer::http(audience, Policy::quota(move |response| amount.find(response)))
@@ -64,6 +67,7 @@ impl QuotaCacheLayer<Http> {
 
 impl NegativeCacheLayer<Http> {
     /// Keeps only the GET responses with status 404 or 410.
+    #[track_caller]
     pub fn http(audience: Audience) -> Self {
         Self::new(Spec::new(Http::new(audience, Keeps::NotFound), Policy::negative(|_| true)))
     }
@@ -79,7 +83,7 @@ impl NegativeCacheLayer<Http> {
 
 impl<K> StrategyLayer<Http, K> {
     /// Tags each response, as in `["product:{id}"]`, where `id` is a parameter of the route's path.
-    /// A successful write through the layer invalidates them.
+    /// A write through the layer invalidates them.
     pub fn tags(self, templates: impl IntoIterator<Item: AsRef<str>>) -> Self {
         self.change(|spec| spec.protocol.tags = Tags::new(templates))
     }
@@ -88,6 +92,18 @@ impl<K> StrategyLayer<Http, K> {
     /// query does. The handler still sees the others, and must not depend on them.
     pub fn query(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.change(|spec| spec.protocol.query = Some(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// A write changes only its own audience's responses for its path, as a tenant's `PUT /settings`
+    /// does. By default it drops those of every audience.
+    pub fn writes_own_audience(self) -> Self {
+        self.change(|spec| spec.protocol.writes_own_audience = true)
+    }
+
+    /// Goes by a response's `CDN-Cache-Control` (RFC 9213), if it has that, in place of its
+    /// `Cache-Control` and `Expires`.
+    pub fn follow_cdn_cache_control(self) -> Self {
+        self.change(|spec| spec.protocol.follows_cdn_cache_control = true)
     }
 
     /// How many responses one URL and audience may have by `Vary`, from 1 to 1,024. Default: 16.
@@ -100,6 +116,6 @@ impl CacheHandle<Http> {
     /// Drops the responses for a URL or a path on every node: for every host, query, audience and
     /// variant, and in every layer on this backend.
     pub async fn invalidate(&self, url: impl AsRef<str>) -> Result<(), Error> {
-        self.0.spec.binding.get().invalidate_tag(&url_tag(url.as_ref())?).await
+        self.0.invalidate(&url_tags(url.as_ref())?).await
     }
 }

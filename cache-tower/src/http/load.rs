@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cache_core::adapter::Ticket;
 use http::header::{self, HeaderName};
+use http::response::Parts;
 use http::{HeaderMap, Request, Response, StatusCode};
 use tower::ServiceExt;
 
 use super::{Http, Keeps, conditional, rfc, vary};
-use crate::cache::{Bound, Exchange, Loaded};
-use crate::web::{CacheControl, Freshness, Origin, Payload, Refused, Rules, Who};
+use crate::cache::{Bound, Exchange, Loaded, Turn};
+use crate::web::{CacheControl, Caller, Freshness, Origin, Payload, Refused, is_fault, note_tags};
 use crate::{CacheBody, CachedResponse};
 
 pub(super) struct Fetch<S, R> {
@@ -19,7 +19,7 @@ pub(super) struct Fetch<S, R> {
     pub(super) request: Request<R>,
     /// As the client sent them.
     pub(super) headers: Arc<HeaderMap>,
-    pub(super) who: Who,
+    pub(super) caller: Caller,
 }
 
 impl<S, R, B> Exchange for Fetch<S, R>
@@ -29,27 +29,33 @@ where
     B: Payload,
 {
     type Value = CachedResponse;
-    type Output = Result<Response<CacheBody<B>>, S::Error>;
+    type Response = Response<CacheBody<B>>;
+    type Error = S::Error;
 
-    async fn load(self, ticket: &Ticket<CachedResponse>) -> (Self::Output, Loaded<CachedResponse>) {
-        let Self { bound, inner, mut request, headers, who } = self;
+    fn revalidates(&self) -> bool {
+        self.bound.protocol.keeps == Keeps::Rfc
+    }
+
+    async fn load(
+        self,
+        turn: Turn<CachedResponse>,
+    ) -> (Result<Self::Response, S::Error>, Loaded<CachedResponse>) {
+        let Self { bound, inner, mut request, headers, caller } = self;
         let http = &bound.protocol;
-        let mut expired = None;
-        if !ticket.is_pass() {
+        if !turn.is_pass {
             bound.note_loading(request.extensions_mut());
             // The response is for everyone who waits, so it must be whole.
             for name in [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE] {
                 request.headers_mut().remove(name);
             }
-            expired = ticket.expired().filter(|hit| {
-                http.keeps == Keeps::Rfc && vary::Search::default().suits(&hit.value, &headers)
-            });
         }
+        let expired =
+            turn.expired.filter(|hit| vary::Search::default().suits(&hit.value, &headers));
         let may_stand_in = expired.as_ref().is_some_and(rfc::may_serve);
         let revalidating = expired
             .map(|hit| hit.value)
             .filter(|expired| rfc::add_validators(request.headers_mut(), expired));
-        if http.rules.reads_body && !ticket.is_uncached() {
+        if http.rules.reads_body && !turn.is_uncached {
             request.headers_mut().remove(header::ACCEPT_ENCODING);
         }
 
@@ -58,31 +64,33 @@ where
             Ok(response) => response,
             Err(error) => return (Err(error), Loaded::Failed),
         };
-        let judge = Judge { http, who, request: &headers, delay: sent.elapsed() };
+        let judge = Judge { bound: &bound, caller, request: &headers, delay: sent.elapsed() };
         if http.keeps == Keeps::Rfc {
             rfc::add_date(response.headers_mut());
         }
         let status = response.status();
-        let (response, loaded) = match revalidating {
+        let (response, mut loaded) = match revalidating {
             Some(expired) if status == StatusCode::NOT_MODIFIED => {
-                let response = rfc::freshen(&expired, response.into_parts().0.headers);
-                let (status, headers) = (response.status(), response.headers());
-                let kept = judge.head(status, headers).map(|terms| {
-                    judge.keep(terms, status, headers, expired.body().clone(), expired.trailers())
+                let freshened = rfc::freshen(&expired, response.into_parts().0.headers);
+                let (mut head, body) = http.rules.restore(&expired, freshened).into_parts();
+                let kept = judge.head(&mut head).map(|terms| {
+                    judge.keep(terms, &head, expired.body().clone(), expired.trailers())
                 });
-                (response, kept.unwrap_or(Loaded::Declined))
+                (Response::from_parts(head, body), kept.unwrap_or(Loaded::Declined))
             }
             _ => {
-                let is_fault =
-                    status.is_server_error() || response.extensions().get::<Refused>().is_some();
+                let is_fault = is_fault(status) || response.extensions().get::<Refused>().is_some();
                 let is_eligible =
-                    !(ticket.is_uncached() || is_fault && (may_stand_in || ticket.is_refresh()));
-                match judge.head(status, response.headers()).filter(|_| is_eligible) {
+                    !(turn.is_uncached || is_fault && (may_stand_in || turn.is_refresh));
+                let (mut head, body) = response.into_parts();
+                let terms = judge.head(&mut head).filter(|_| is_eligible);
+                let response = Response::from_parts(head, body);
+                match terms {
                     Some(terms) => {
-                        let keep = |head: &http::response::Parts, body, trailers: Option<_>| {
-                            judge.keep(terms, status, &head.headers, body, trailers.as_ref())
+                        let keep = |head: &Parts, body, trailers: Option<_>| {
+                            judge.keep(terms, head, body, trailers.as_ref())
                         };
-                        http.rules.buffer(ticket, response, keep).await
+                        http.rules.buffer(turn.is_pass, response, keep).await
                     }
                     None if is_fault => (response.map(CacheBody::untouched), Loaded::Failed),
                     None if status == StatusCode::NOT_MODIFIED => {
@@ -92,7 +100,10 @@ where
                 }
             }
         };
-        let is_unchanged = !ticket.is_pass()
+        if caller.is_stranger && matches!(loaded, Loaded::Declined) {
+            loaded = Loaded::Withheld;
+        }
+        let is_unchanged = !turn.is_pass
             && !matches!(loaded, Loaded::Failed)
             && conditional::is_unchanged(&headers, &response);
         (Ok(if is_unchanged { conditional::not_modified(response) } else { response }), loaded)
@@ -100,8 +111,8 @@ where
 }
 
 struct Judge<'a> {
-    http: &'a Http,
-    who: Who,
+    bound: &'a Bound<Http>,
+    caller: Caller,
     request: &'a HeaderMap,
     delay: Duration,
 }
@@ -111,42 +122,48 @@ type Terms = (Vec<HeaderName>, Freshness);
 
 impl Judge<'_> {
     /// `None` if the response may not be kept, whatever its body.
-    fn head(&self, status: StatusCode, headers: &HeaderMap) -> Option<Terms> {
-        let control = CacheControl::of(headers);
-        if !self.http.keeps.status(status)
-            || !Rules::is_shareable(self.who, headers, &control, self.http.keeps == Keeps::Rfc)
-            || is_stream(headers)
-        {
+    fn head(&self, Parts { status, headers, extensions, .. }: &mut Parts) -> Option<Terms> {
+        let http = &self.bound.protocol;
+        note_tags(headers);
+        if !http.keeps.status(*status) || is_stream(headers) {
             return None;
         }
-        let freshness = match self.http.keeps {
-            Keeps::Rfc => rfc::freshness(status, headers, &control, self.delay)?,
-            _ if control.no_store
-                || control.no_cache
-                || headers.contains_key(header::CONTENT_RANGE) =>
-            {
-                return None;
-            }
+        let targeted =
+            http.follows_cdn_cache_control.then(|| CacheControl::targeted(headers)).flatten();
+        let control = targeted.unwrap_or_else(|| CacheControl::of(headers));
+        let sharing =
+            http.rules.check_sharing(self.caller, headers, &control, http.keeps == Keeps::Rfc);
+        self.bound.note_sharing(self.caller, sharing, extensions);
+        sharing.ok()?;
+        let freshness = match http.keeps {
+            Keeps::Rfc => rfc::freshness(*status, headers, &control, self.delay)?,
+            _ if headers.contains_key(header::CONTENT_RANGE) => return None,
             _ => Freshness::of_age(headers),
         };
-        Some((vary::names(headers)?, freshness))
+        let personal =
+            if control.private { http.rules.personal_headers(self.request) } else { Vec::new() };
+        Some((vary::names(headers, personal)?, freshness))
     }
 
     fn keep(
         &self,
         (names, freshness): Terms,
-        status: StatusCode,
-        headers: &HeaderMap,
+        head: &Parts,
         body: bytes::Bytes,
         trailers: Option<&HeaderMap>,
     ) -> Loaded<CachedResponse> {
+        let (variant, extensions) = (
+            vary::variant(names, self.request),
+            self.bound.protocol.rules.pack_extensions(&head.extensions),
+        );
         Loaded::Value(CachedResponse::new(
-            status,
-            headers,
+            head.status,
+            &head.headers,
             body,
             trailers,
-            vary::variant(names, self.request),
+            variant,
             freshness,
+            extensions,
         ))
     }
 }

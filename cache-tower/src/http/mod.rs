@@ -19,7 +19,8 @@ use http::StatusCode;
 pub(crate) use self::key::{matched_route, original_path};
 pub use self::layer::FindAmount;
 pub(crate) use self::serve::serve;
-pub(crate) use self::tags::{Tags, url_tag};
+pub(crate) use self::tags::{Tags, path_tags, url_tags};
+pub(crate) use self::write::Target;
 use crate::cache::Protocol;
 use crate::web::{Rules, Web};
 use crate::{Audience, CachedResponse};
@@ -33,6 +34,8 @@ pub struct Http {
     pub(crate) query: Option<Arc<[String]>>,
     pub(crate) tags: Tags,
     pub(crate) max_variants: u32,
+    pub(crate) writes_own_audience: bool,
+    pub(crate) follows_cdn_cache_control: bool,
 }
 
 /// Which responses the policy gets to judge.
@@ -69,12 +72,15 @@ impl Http {
             query: None,
             tags: Tags::default(),
             max_variants: 16,
+            writes_own_audience: false,
+            follows_cdn_cache_control: false,
         }
     }
 }
 
 impl Protocol for Http {
     type Value = CachedResponse;
+    type Key = String;
 
     fn prefix(&self, policy: &Policy<CachedResponse>) -> String {
         format!(

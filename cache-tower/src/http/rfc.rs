@@ -60,8 +60,7 @@ pub(super) fn freshness(
     let sent = date(headers, header::DATE).unwrap_or(now);
 
     // Section 4.2.1. An `Expires` that is not a date is in the past.
-    let expires = headers
-        .contains_key(header::EXPIRES)
+    let expires = (headers.contains_key(header::EXPIRES) && !control.ignores_expires)
         .then(|| date(headers, header::EXPIRES).map_or(Duration::ZERO, |at| between(sent, at)));
     let lifetime = match control.s_maxage.or(control.max_age).or(expires) {
         Some(explicit) => explicit,

@@ -10,10 +10,10 @@ use http_body::Body;
 use super::key::Key;
 use super::load::Fetch;
 use super::vary::Search;
-use super::{Http, Keeps, Tags, conditional, matched_route, rfc, write};
-use crate::cache::{Bound, Serve, Shared, drive};
-use crate::web::{CacheControl, Origin, Payload, Who, answer, replay};
-use crate::{CacheBody, CachedResponse, ResponseFuture};
+use super::{Http, Keeps, Tags, conditional, matched_route, path_tags, rfc, write};
+use crate::cache::{Bound, Serve, Served, drive};
+use crate::web::{CacheControl, Caller, Origin, Payload, Reason, answer, replay};
+use crate::{CacheBody, CacheService, CachedResponse, ResponseFuture};
 
 impl<S, R, B> Serve<S, Request<R>> for Http
 where
@@ -26,8 +26,7 @@ where
 
     #[inline(always)]
     fn serve(
-        shared: &Shared<Self>,
-        inner: &S,
+        CacheService { shared, inner, .. }: &CacheService<S, Self>,
         request: Request<R>,
     ) -> ResponseFuture<Self::Response, S::Error> {
         let (head, body) = request.into_parts();
@@ -92,20 +91,23 @@ fn local_hit<B: Payload, E>(
 ) {
     let mut search = Search::default();
     loop {
-        let found = bound.engine.hit(&*key, Tags::TAGGER, |kept, age| {
-            search.suits(kept, &request.headers).then(|| {
-                *hit = Some(ResponseFuture::ready(match key.is_special {
-                    true => conditional::tailor(
-                        kept,
-                        age.get(),
-                        request.method == Method::HEAD,
-                        &request.headers,
-                    ),
-                    false => replay(kept, age.get()),
-                }));
-            })
+        let found = bound.engine.lend(&*key, &|_| {}, Tags::TAGGER, &mut |kept, age| {
+            let Some(kept) = kept.get().filter(|kept| search.suits(kept, &request.headers)) else {
+                return false;
+            };
+            let response = match key.is_special {
+                true => conditional::tailor(
+                    kept,
+                    age.get(),
+                    request.method == Method::HEAD,
+                    &request.headers,
+                ),
+                false => replay(kept, age.get()),
+            };
+            *hit = Some(ResponseFuture::ready(bound.protocol.rules.restore(kept, response)));
+            true
         });
-        if found.is_some() || !search.advance(bound.protocol.max_variants) {
+        if found || !search.advance(bound.protocol.max_variants) {
             return;
         }
         key.slot = search.slot;
@@ -124,52 +126,65 @@ where
     B: Payload,
 {
     let is_rfc = bound.protocol.keeps == Keeps::Rfc;
-    let (step, who) = match begin(&bound, &head, is_empty(&body)).await {
-        Some(begun) => begun,
-        None => (bound.engine.pass(), Who::Anyone),
-    };
+    let begun = begin(&bound, &head, is_empty(&body)).await;
+    let lacks_identity = begun.is_none() && bound.protocol.rules.who(&head, false).is_none();
+    let (step, caller) = begun.unwrap_or_else(|| (bound.engine.pass(), Caller::PASSING));
     let is_needed = !matches!(&step, Step::Load(ticket) if ticket.is_uncached());
     let (headers, is_head) = (
         Arc::new(if is_needed { head.headers.clone() } else { HeaderMap::new() }),
         head.method == Method::HEAD,
     );
     let fetch = Fetch {
-        bound,
+        bound: bound.clone(),
         inner,
         request: Request::from_parts(head, body),
         headers: headers.clone(),
-        who,
+        caller,
     };
-    let may_stand_in = |hit: &Hit<CachedResponse>| {
-        Search::default().suits(&hit.value, &headers) && (!is_rfc || rfc::may_serve(hit))
+    let asked = headers.clone();
+    let may_stand_in = move |hit: &Hit<CachedResponse>| {
+        Search::default().suits(&hit.value, &asked) && (!is_rfc || rfc::may_serve(hit))
     };
-    let served = drive(step, fetch, may_stand_in).await;
-    answer(served, false, |kept, age| conditional::tailor(kept, age, is_head, &headers))
+    let mut served = drive(step, fetch, may_stand_in).await;
+    if let (true, Served::Origin { output: Ok(response), .. }) = (lacks_identity, &mut served) {
+        bound.note_sharing(caller, Err(Reason::NoIdentity), response.extensions_mut());
+    }
+    answer(served, false, |kept, age| {
+        bound.protocol.rules.restore(kept, conditional::tailor(kept, age, is_head, &headers))
+    })
 }
 
 /// Finds the request's slot. `None` if it has none.
-async fn begin(
-    bound: &Bound<Http>,
-    request: &Parts,
-    is_empty: bool,
-) -> Option<(Step<CachedResponse>, Who)> {
+async fn begin(bound: &Bound<Http>, request: &Parts, is_empty: bool) -> Option<(Step, Caller)> {
     let http = &bound.protocol;
-    let (mut key, mut search) = (Key::new(request, http).filter(|_| is_empty)?, Search::default());
-    let (tags, is_rfc) =
-        (http.tags.of(key.path).into_iter().collect::<Option<Vec<_>>>()?, http.keeps == Keeps::Rfc);
+    let (mut key, mut search) = (
+        Key::new(request, http).filter(|_| is_empty && !bound.is_inside_itself(request))?,
+        Search::default(),
+    );
+    let (caller, is_rfc) = (http.rules.caller(request, key.who), http.keeps == Keeps::Rfc);
+    let of_route = http.tags.of(key.path).into_iter().collect::<Option<_>>()?;
+    let tags = [
+        path_tags(key.path),
+        of_route,
+        http.own_tags(key.path, Some(key.who)),
+        http.rules.tags_of(request),
+    ]
+    .concat();
     // The origin's answer to these is not the whole response, or is not to be kept.
-    let only_reads = !bound.may_lead(request, key.who)
+    let only_reads = !bound.may_lead(caller)
         || request.method == Method::HEAD
         || request.headers.contains_key(header::RANGE)
         || (is_rfc && CacheControl::of(&request.headers).no_store);
     loop {
         let call =
             Call::new(&key).tagged(Tags::TAGGER, &tags).store_if(!only_reads).may_time_out(true);
-        let suits = |hit: &Hit<CachedResponse>| {
-            search.suits(&hit.value, &request.headers) && (!is_rfc || rfc::may_serve(hit))
+        let mut suits = |hit: &Hit| {
+            hit.typed().is_some_and(|hit| {
+                search.suits(&hit.value, &request.headers) && (!is_rfc || rfc::may_serve(&hit))
+            })
         };
-        if let Ok(step) = bound.engine.begin_if(&call, suits).await {
-            return Some((step, key.who));
+        if let Some(step) = bound.engine.begin_if(call, &mut suits).await {
+            return Some((step, caller));
         }
         if !search.advance(http.max_variants) {
             return None;

@@ -5,16 +5,56 @@ use std::sync::Arc;
 use cache_core::Error;
 use percent_encoding::percent_decode_str;
 
-/// `/caf%C3%A9` and `/caf%c3%a9` are one resource, so they have one tag.
-pub(super) fn path_tag(path: &str) -> String {
-    format!("path:{}", percent_decode_str(path).decode_utf8_lossy())
+use super::Http;
+use crate::web::Who;
+
+/// The usual spelling of a number or a UUID. Extractors read `007` and `+7` as 7.
+fn usual(text: &str) -> String {
+    if let Ok(uuid) = uuid::Uuid::try_parse(text) {
+        return uuid.hyphenated().to_string();
+    }
+    let number = text
+        .parse::<i128>()
+        .map(|n| n.to_string())
+        .or_else(|_| text.parse::<u128>().map(|n| n.to_string()));
+    let decimal = || {
+        text.parse::<f64>()
+            .ok()
+            .filter(|n| *n == 0.0 || (1e-30..1e30).contains(&n.abs()))
+            .map(|n| (n + 0.0).to_string())
+    };
+    number.ok().or_else(decimal).unwrap_or_else(|| text.into())
 }
 
-pub(crate) fn url_tag(url: &str) -> Result<String, Error> {
+/// The tag of a path as it is given, and with its ids in their usual spelling if that is another.
+pub(crate) fn path_tags(path: &str) -> Vec<String> {
+    let path = percent_decode_str(path).decode_utf8_lossy();
+    let mut tags = vec![
+        format!("path:{path}"),
+        format!("path:{}", path.split('/').map(usual).collect::<Vec<_>>().join("/")),
+    ];
+    tags.dedup();
+    tags
+}
+
+pub(crate) fn url_tags(url: &str) -> Result<Vec<String>, Error> {
     let uri = url.parse::<http::Uri>().ok().filter(|uri| uri.path().starts_with('/'));
-    uri.map(|uri| path_tag(uri.path())).ok_or_else(|| {
+    uri.map(|uri| path_tags(uri.path())).ok_or_else(|| {
         Error::Key(format!("`{url}` is neither a URL nor a path that starts with `/`").into())
     })
+}
+
+impl Http {
+    /// The tags of a path in one audience, on a route whose writes change no other.
+    pub(super) fn own_tags(&self, path: &str, who: Option<Who>) -> Vec<String> {
+        let (true, Some(Who::One(identity) | Who::OneAuthorized(identity))) =
+            (self.writes_own_audience, who)
+        else {
+            return Vec::new();
+        };
+        let identity: String = identity[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        path_tags(path).into_iter().map(|tag| format!("audience:{identity}:{tag}")).collect()
+    }
 }
 
 #[derive(Clone, Default)]
@@ -68,7 +108,7 @@ impl Tags {
     /// Stands for the templates, as `Call::tagged` asks.
     pub(super) const TAGGER: u32 = 1;
 
-    /// Gives `None` for a tag that has a parameter which the path lacks.
+    /// The route's tags, in both spellings. Gives `None` for a tag that has a parameter which the path lacks.
     pub(super) fn of(&self, path: &str) -> Vec<Option<String>> {
         let with_slash;
         let found = match self.route.as_ref().map(|route| (route, route.at(path))) {
@@ -88,8 +128,13 @@ impl Tags {
                     .into_owned(),
             )
         };
-        std::iter::once(Some(path_tag(path)))
-            .chain(self.templates.iter().map(|template| fill(template, value).ok()))
-            .collect()
+        let spellings = |template: &String| {
+            let (given, usual) = (
+                fill(template, value).ok(),
+                fill(template, |name| Some(usual(&value(name)?))).ok(),
+            );
+            [(usual != given).then_some(usual), Some(given)].into_iter().flatten()
+        };
+        self.templates.iter().flat_map(spellings).collect()
     }
 }

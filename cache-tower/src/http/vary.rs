@@ -14,7 +14,7 @@ use crate::CachedResponse;
 use crate::web::{RawBytes, Variant, list};
 
 /// The request headers that a response depends on, or `None` if it may depend on anything.
-pub(super) fn names(response: &HeaderMap) -> Option<Vec<HeaderName>> {
+pub(super) fn names(response: &HeaderMap, further: Vec<HeaderName>) -> Option<Vec<HeaderName>> {
     let named = list(response, VARY)
         .map(|name| HeaderName::from_bytes(name).ok().filter(|name| name != "*"));
     let mut names = named.collect::<Option<Vec<_>>>()?;
@@ -26,6 +26,7 @@ pub(super) fn names(response: &HeaderMap) -> Option<Vec<HeaderName>> {
             .is_some_and(|origin| origin != "*")
             .then_some(ORIGIN),
     );
+    names.extend(further);
     names.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
     names.dedup();
     Some(names)
@@ -41,7 +42,7 @@ fn digest_of(names: &[HeaderName], request: &HeaderMap) -> [u8; 32] {
         values.extend(request.get_all(name).iter().map(|value| Some(RawBytes(value.as_bytes()))));
         values.push(None);
     }
-    digest(&values[..]).unwrap_or_default()
+    digest(&values[..], None).unwrap_or_default()
 }
 
 /// One request's way through a key's slots.

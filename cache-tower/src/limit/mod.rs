@@ -6,5 +6,6 @@ mod service;
 
 pub use self::body::LimitedBody;
 pub(crate) use self::layer::Gate;
+pub use self::layer::Subject;
 pub use self::layer::{ConcurrencyLimitLayer, LimitByKey, LimitWeb};
 pub use self::service::ConcurrencyLimit;

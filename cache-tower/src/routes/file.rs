@@ -15,9 +15,10 @@ const STRATEGIES: [&str; 6] = ["ttl", "refresh", "quota", "lock", "negative", "h
 
 /// The keys of any route, of a cached one, and of a cached path.
 const ROUTE_KEYS: [&str; 4] = ["path", "grpc", "strategy", "limit"];
-const CACHE_KEYS: [&str; 5] =
-    ["audience", "tags", "allow_authorization", "max_body", "max_body_time"];
-const PATH_KEYS: [&str; 3] = ["amount", "query", "max_variants"];
+const CACHE_KEYS: [&str; 6] =
+    ["audience", "tags", "allow_authorization", "ignore_cookies", "max_body", "max_body_time"];
+const PATH_KEYS: [&str; 5] =
+    ["amount", "query", "max_variants", "writes_own_audience", "follow_cdn_cache_control"];
 
 pub(super) type Audiences = HashMap<String, Audience>;
 
@@ -115,6 +116,9 @@ fn http(
     if let Some(names) = table.words("query")? {
         layer = layer.query(names.iter().map(|name| name.text));
     }
+    layer = switch(layer, table, "writes_own_audience", StrategyLayer::writes_own_audience)?;
+    layer =
+        switch(layer, table, "follow_cdn_cache_control", StrategyLayer::follow_cdn_cache_control)?;
     Ok(route
         .cache(table.count("max_variants")?.into_iter().fold(layer, StrategyLayer::max_variants)))
 }
@@ -171,11 +175,13 @@ fn common<P: Web>(mut layer: CacheLayer<P>, table: &Table<'_>) -> Result<CacheLa
     layer = layer.policy(|_| policy);
     layer = table.count("max_body")?.into_iter().fold(layer, StrategyLayer::max_body);
     layer = table.duration("max_body_time")?.into_iter().fold(layer, StrategyLayer::max_body_time);
-    Ok(if table.flag("allow_authorization")? == Some(true) {
-        layer.allow_authorization()
-    } else {
-        layer
-    })
+    layer = switch(layer, table, "ignore_cookies", StrategyLayer::ignore_cookies)?;
+    switch(layer, table, "allow_authorization", StrategyLayer::allow_authorization)
+}
+
+/// Applies an option if the table says `true` for it.
+fn switch<L>(layer: L, table: &Table<'_>, key: &str, option: fn(L) -> L) -> Result<L, FileError> {
+    Ok(if table.flag(key)? == Some(true) { option(layer) } else { layer })
 }
 
 fn audience(
@@ -252,12 +258,10 @@ fn limit(table: &Table<'_>, audiences: &Audiences) -> Result<ConcurrencyLimitLay
         let limiter = max_hold.map_or(limiter.clone(), |longest| limiter.max_hold(longest));
         lease.map_or(limiter.clone(), |lease| limiter.lease(lease))
     };
-    let least = std::time::Duration::from_millis(10);
-    if let Some((key, _)) = [("max_hold", max_hold), ("lease", lease)]
-        .into_iter()
-        .find(|(_, given)| given.is_some_and(|time| time < least))
+    for (rule, given) in [(cache_options::MAX_HOLD, max_hold), (cache_options::LIMIT_LEASE, lease)]
     {
-        return Err(table.error(key, format!("`{key}` must be at least \"10ms\"")));
+        let check = given.map_or(Ok(()), |time| rule.check_duration(time, ""));
+        check.map_err(|problem| table.error(rule.name, format!("`{}` {problem}", rule.name)))?;
     }
     Ok(layer.options(options))
 }

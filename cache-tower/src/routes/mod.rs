@@ -16,7 +16,8 @@ pub use self::service::RoutesService;
 pub use self::table::Route;
 use self::table::Table;
 use crate::binding::Binding;
-use crate::http::url_tag;
+use crate::cache::{Place, invalidate_on, random_id};
+use crate::http::url_tags;
 
 /// Why a table of routes cannot be used.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
@@ -76,6 +77,8 @@ struct Inner {
 pub struct RoutesBuilder {
     routes: Vec<Route>,
     binding: Binding,
+    /// Stands for the routes from the file.
+    place: Arc<Place>,
     #[cfg(feature = "config")]
     path: Option<std::path::PathBuf>,
     #[cfg(feature = "config")]
@@ -106,6 +109,7 @@ impl RoutesBuilder {
     /// Uses this backend instead of the default, for the routes and for the service inside them.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.binding = Binding::to(backend);
+        self.place = self.place.again(&self.binding);
         self
     }
 
@@ -117,7 +121,7 @@ impl RoutesBuilder {
     fn table(&self) -> Result<Table, RouteError> {
         let mut table = Table::default();
         for route in &self.routes {
-            table.add(route.clone(), &self.binding).map_err(RouteError::Code)?;
+            table.add(route.clone(), self).map_err(RouteError::Code)?;
         }
         #[cfg(feature = "config")]
         if let Some(path) = &self.path {
@@ -126,7 +130,7 @@ impl RoutesBuilder {
                     let route = file::route(entry, &self.audiences)?;
                     let key = if route.is_grpc { "grpc" } else { "path" };
                     table
-                        .add(Route { source: entry.contents(), ..route }, &self.binding)
+                        .add(Route { source: entry.contents(), ..route }, self)
                         .map_err(|problem| entry.error(key, problem))
                 })
             })?;
@@ -137,10 +141,13 @@ impl RoutesBuilder {
 
 impl Routes {
     /// An empty table to add to.
+    #[track_caller]
     pub fn builder() -> RoutesBuilder {
+        let binding = Binding::new();
         RoutesBuilder {
             routes: Vec::new(),
-            binding: Binding::new(),
+            place: Place::new(std::panic::Location::caller(), &binding),
+            binding,
             #[cfg(feature = "config")]
             path: None,
             #[cfg(feature = "config")]
@@ -154,6 +161,7 @@ impl Routes {
     ///
     /// With the line at which the file is wrong, and the fix.
     #[cfg(feature = "config")]
+    #[track_caller]
     pub fn from_file(path: impl AsRef<std::path::Path>) -> Result<Self, RouteError> {
         Self::builder().file(path).build()
     }
@@ -162,7 +170,7 @@ impl Routes {
     #[must_use]
     pub fn backend(self, backend: Backend) -> Self {
         let source = self.0.source.clone().backend(backend);
-        let table = self.0.table.load().rebound(&source.binding);
+        let table = self.0.table.load().rebound(&source);
         Self(Arc::new(Inner { table: ArcSwap::from_pointee(table), source }))
     }
 
@@ -182,7 +190,13 @@ impl Routes {
     /// Drops the responses for a URL or a path on every node, whatever their host, query, audience
     /// and variant. For a gRPC method, give its path: `/shop.Catalog/GetProduct`.
     pub async fn invalidate(&self, url: impl AsRef<str>) -> Result<(), Error> {
-        self.0.source.binding.get().invalidate_tag(&url_tag(url.as_ref())?).await
+        self.invalidate_tags(&url_tags(url.as_ref())?).await
+    }
+
+    /// A layer from code may have a backend of its own.
+    async fn invalidate_tags(&self, tags: &[String]) -> Result<(), Error> {
+        let table = self.0.table.load_full();
+        invalidate_on(table.bindings().chain([&self.0.source.binding]).collect(), tags).await
     }
 
     /// What the routes' caches have done on this node.
@@ -195,7 +209,7 @@ impl<S> Layer<S> for Routes {
     type Service = RoutesService<S>;
 
     fn layer(&self, inner: S) -> RoutesService<S> {
-        RoutesService { inner, routes: self.clone() }
+        RoutesService { inner, routes: self.clone(), id: random_id() }
     }
 }
 

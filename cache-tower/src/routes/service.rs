@@ -2,12 +2,12 @@
 
 use std::task::{Context, Poll};
 
-use futures::TryFutureExt;
 use http::{Request, Response};
 use tower::Service;
 
 use super::Routes;
 use super::table::Cached;
+use crate::http::{Target, path_tags};
 use crate::web::{Origin, Payload};
 use crate::{CacheBody, ConcurrencyLimit, LimitedBody, ReplayBody, ResponseFuture};
 
@@ -15,8 +15,11 @@ use crate::{CacheBody, ConcurrencyLimit, LimitedBody, ReplayBody, ResponseFuture
 /// a request that reaches it.
 #[derive(Clone, Debug)]
 pub struct RoutesService<S> {
-    pub(super) inner: S,
+    pub(crate) inner: S,
     pub(super) routes: Routes,
+    /// Stands for the server, where a gRPC call does not name it.
+    #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
+    pub(super) id: u64,
 }
 
 impl<S, R, B> Service<Request<R>> for RoutesService<S>
@@ -49,17 +52,31 @@ where
             Some((route, Cached::Grpc(shared))) if crate::web::is_grpc(&head) => {
                 crate::grpc::serve(
                     shared.on(&route.pattern[1..]).into_owned(),
-                    limited(),
+                    (limited(), self.id),
                     head,
                     body,
                 )
             }
             _ => {
+                // A write to a path that is not cached may make one that is.
+                let write =
+                    (!head.method.is_safe()).then(|| (Target::of(&head), self.routes.clone()));
                 let response = limited().call(Request::from_parts(head, body));
-                ResponseFuture::within(
-                    self.routes.0.source.binding.get(),
-                    response.map_ok(|response| response.map(CacheBody::untouched)),
-                )
+                ResponseFuture::within(self.routes.0.source.binding.get(), async move {
+                    let response = response.await?;
+                    if let Some((target, routes)) = write {
+                        let cached = target
+                            .also_changed(&response)
+                            .into_iter()
+                            .filter(|path| routes.0.table.load().caches_path(path));
+                        let tags: Vec<_> = cached.flat_map(|path| path_tags(&path)).collect();
+                        // One that Redis does not confirm is retried, and the client can do nothing about it.
+                        if !tags.is_empty() {
+                            let _ = routes.invalidate_tags(&tags).await;
+                        }
+                    }
+                    Ok(response.map(CacheBody::untouched))
+                })
             }
         }
     }

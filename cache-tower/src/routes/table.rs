@@ -7,8 +7,9 @@ use std::sync::Arc;
 use cache_core::Stats;
 use http::request::Parts;
 
+use super::RoutesBuilder;
 use crate::binding::Binding;
-use crate::cache::{Protocol, Shared, Spec};
+use crate::cache::{Protocol, Shared, Spec, sum_stats};
 use crate::http::{matched_route, original_path};
 use crate::web::method_path;
 use crate::{ConcurrencyLimitLayer, Http, StrategyLayer};
@@ -66,20 +67,25 @@ impl Route {
     }
 
     /// Checks the route, and gives the table's backend to whatever has none.
-    fn prepare(mut self, binding: &Binding) -> Result<Self, String> {
+    fn prepare(mut self, table: &RoutesBuilder) -> Result<Self, String> {
         fn bind<P: Protocol>(
             shared: &mut Arc<Shared<P>>,
             pattern: &str,
-            binding: &Binding,
+            table: &RoutesBuilder,
             is_from_file: bool,
         ) -> Result<(), String> {
             shared.spec.policy.validate().map_err(|error| error.to_string())?;
             shared.spec.protocol.clone().bind(pattern)?;
             if is_from_file {
-                *shared = Shared::new(Spec { binding: binding.clone(), ..shared.spec.clone() });
-            } else {
-                // A layer from code stays the same layer, since its handles must go on working.
-                shared.spec.binding.follow(binding);
+                *shared = Shared::new(Spec {
+                    binding: table.binding.clone(),
+                    place: table.place.clone(),
+                    ..shared.spec.clone()
+                });
+            } else if !shared.spec.binding.is_chosen
+                && (table.binding.is_settled() || !shared.spec.binding.is_settled())
+            {
+                *shared = shared.copy(&table.binding);
             }
             Ok(())
         }
@@ -104,9 +110,9 @@ impl Route {
         }
         match (&mut self.cache, self.is_grpc) {
             (None, _) => {}
-            (Some(Cached::Http(shared)), false) => bind(shared, pattern, binding, is_from_file)?,
+            (Some(Cached::Http(shared)), false) => bind(shared, pattern, table, is_from_file)?,
             #[cfg(feature = "grpc")]
-            (Some(Cached::Grpc(shared)), true) => bind(shared, pattern, binding, is_from_file)?,
+            (Some(Cached::Grpc(shared)), true) => bind(shared, pattern, table, is_from_file)?,
             _ => {
                 return Err(format!(
                     "`{pattern}` has a layer of the other protocol; a path takes `cache`, and a method `cache_grpc`"
@@ -115,10 +121,8 @@ impl Route {
         }
         self.limit = self.limit.map(|limit| {
             limit.change(|gate| {
-                if is_from_file {
-                    gate.binding = binding.clone();
-                } else {
-                    gate.binding.follow(binding);
+                if is_from_file || !gate.binding.is_chosen && table.binding.is_settled() {
+                    gate.binding = table.binding.clone();
                 }
                 gate.methods = None;
             })
@@ -158,8 +162,8 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn add(&mut self, given: Route, binding: &Binding) -> Result<(), String> {
-        let route = given.clone().prepare(binding)?;
+    pub(super) fn add(&mut self, given: Route, table: &RoutesBuilder) -> Result<(), String> {
+        let route = given.clone().prepare(table)?;
         let (pattern, index) = (&route.pattern, self.routes.len());
         let conflict = |other: &str| {
             format!(
@@ -179,10 +183,10 @@ impl Table {
         Ok(())
     }
 
-    pub(super) fn rebound(&self, binding: &Binding) -> Self {
+    pub(super) fn rebound(&self, table: &RoutesBuilder) -> Self {
         // Every route has been prepared once already, so none fails.
         let routes =
-            self.given.iter().filter_map(|route| route.clone().prepare(binding).ok()).collect();
+            self.given.iter().filter_map(|route| route.clone().prepare(table).ok()).collect();
         Self {
             given: self.given.clone(),
             routes,
@@ -217,16 +221,27 @@ impl Table {
         self.routes.get(*index?)
     }
 
-    pub(super) fn stats(&self) -> Stats {
-        // Several routes may have one layer.
-        let mut seen = std::collections::HashSet::new();
-        let mut once =
-            |address: usize, stats| if seen.insert(address) { stats } else { Stats::default() };
-        let stats = |cached: &Cached| match cached {
-            Cached::Http(shared) => once(Arc::as_ptr(shared).addr(), shared.stats()),
+    /// The backends of its caches.
+    pub(super) fn bindings(&self) -> impl Iterator<Item = &Binding> {
+        self.routes.iter().filter_map(|route| route.cache.as_ref()).map(|cached| match cached {
+            Cached::Http(shared) => &shared.spec.binding,
             #[cfg(feature = "grpc")]
-            Cached::Grpc(shared) => once(Arc::as_ptr(shared).addr(), shared.stats()),
+            Cached::Grpc(shared) => &shared.spec.binding,
+        })
+    }
+
+    pub(super) fn caches_path(&self, path: &str) -> bool {
+        self.paths.at(path).is_ok_and(|found| self.routes[*found.value].cache.is_some())
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let engines = |cached: &Cached| match cached {
+            Cached::Http(shared) => shared.engines(),
+            #[cfg(feature = "grpc")]
+            Cached::Grpc(shared) => shared.engines(),
         };
-        self.routes.iter().filter_map(|route| route.cache.as_ref()).map(stats).sum()
+        sum_stats(
+            self.routes.iter().filter_map(|route| route.cache.as_ref()).flat_map(engines).collect(),
+        )
     }
 }

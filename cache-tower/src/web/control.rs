@@ -39,6 +39,7 @@ pub(crate) struct CacheControl {
     pub(crate) must_revalidate: bool,
     pub(crate) proxy_revalidate: bool,
     pub(crate) must_understand: bool,
+    pub(crate) ignores_expires: bool,
     pub(crate) max_age: Option<Duration>,
     pub(crate) s_maxage: Option<Duration>,
     pub(crate) stale_while_revalidate: Option<Duration>,
@@ -46,10 +47,27 @@ pub(crate) struct CacheControl {
 }
 
 impl CacheControl {
-    /// `private` and `no-cache` cover the whole response, even where they name fields.
     pub(crate) fn of(headers: &HeaderMap) -> Self {
+        Self::read(headers, CACHE_CONTROL)
+    }
+
+    /// What `CDN-Cache-Control` says, which replaces `Cache-Control` and `Expires` (RFC 9213).
+    pub(crate) fn targeted(headers: &HeaderMap) -> Option<Self> {
+        const NAME: &str = "cdn-cache-control";
+        list(headers, NAME)
+            .next()
+            .map(|_| Self { ignores_expires: true, ..Self::read(headers, NAME) })
+    }
+
+    /// Whether the origin says that it is the same for callers with any cookie or key.
+    pub(crate) fn is_for_all(&self) -> bool {
+        !self.private && (self.public || self.s_maxage.is_some())
+    }
+
+    /// `private` and `no-cache` cover the whole response, even where they name fields.
+    fn read(headers: &HeaderMap, name: impl AsHeaderName) -> Self {
         let mut control = Self::default();
-        for directive in list(headers, CACHE_CONTROL) {
+        for directive in list(headers, name) {
             let mut halves = directive.splitn(2, |byte| *byte == b'=');
             let (name, argument) =
                 (halves.next().unwrap_or_default(), halves.next().unwrap_or_default());

@@ -2,9 +2,12 @@
 
 mod body;
 mod control;
+mod extensions;
+pub(crate) mod forwarded;
 mod intern;
 mod response;
 mod rules;
+mod sharing;
 mod status;
 
 use serde::{Serialize, Serializer};
@@ -14,7 +17,9 @@ pub use self::body::{CacheBody, ReplayBody};
 pub(crate) use self::control::{CacheControl, list};
 pub use self::response::CachedResponse;
 pub(crate) use self::response::{Freshness, Variant};
-pub(crate) use self::rules::{Rules, Web, Who};
+pub use self::rules::Web;
+pub(crate) use self::rules::{Rules, note_tags};
+pub(crate) use self::sharing::{Caller, Reason, Who};
 pub(crate) use self::status::{Refused, answer, refusal, replay};
 
 /// Serializes as bytes rather than as a list of numbers.
@@ -63,4 +68,9 @@ pub(crate) fn is_grpc(request: &http::request::Parts) -> bool {
         .and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
     request.method == http::Method::POST
         && subtype.is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
+}
+
+/// Whether a status says that the origin is in trouble, rather than anything about the request.
+pub(crate) fn is_fault(status: http::StatusCode) -> bool {
+    status.is_server_error() || matches!(status.as_u16(), 408 | 429)
 }

@@ -42,7 +42,11 @@ const NOT_REPLAYED: &[&str] = &[
     "x-correlation-id",
     "x-request-id",
     "x-trace-id",
+    EXTENSION,
 ];
+
+/// In the stored form, each extension passes as a header of this name.
+const EXTENSION: &str = "cache-tower-extension";
 
 /// An HTTP or gRPC response, as a policy's closures see it. Clones are cheap.
 #[derive(Clone)]
@@ -56,6 +60,7 @@ pub(crate) struct Kept {
     pub(crate) trailers: Option<HeaderMap>,
     pub(crate) variant: Option<Variant>,
     pub(crate) freshness: Freshness,
+    pub(crate) extensions: Vec<Bytes>,
 }
 
 /// The request headers that a response depends on.
@@ -96,6 +101,7 @@ impl CachedResponse {
         trailers: Option<&HeaderMap>,
         variant: Option<Variant>,
         freshness: Freshness,
+        extensions: Vec<Bytes>,
     ) -> Self {
         let (given, mut headers) =
             (replayable(headers), HeaderMap::from_iter([(AGE, HeaderValue::from_static("0"))]));
@@ -108,6 +114,7 @@ impl CachedResponse {
             trailers: trailers.map(replayable),
             variant,
             freshness,
+            extensions,
         }))
     }
 
@@ -140,6 +147,7 @@ impl CachedResponse {
     pub(crate) fn weight(&self) -> usize {
         let fields = self.headers().iter().chain(self.trailers().into_iter().flatten());
         768 + self.body().len()
+            + self.0.extensions.iter().map(Bytes::len).sum::<usize>()
             + fields.map(|(name, value)| 160 + name.as_str().len() + value.len()).sum::<usize>()
     }
 }
@@ -182,10 +190,12 @@ impl Serialize for CachedResponse {
                 .collect()
         }
 
-        let Kept { status, headers, body, trailers, variant, freshness } = &*self.0;
+        let Kept { status, headers, body, trailers, variant, freshness, extensions } = &*self.0;
+        let mut headers = fields(headers);
+        headers.extend(extensions.iter().map(|json| (EXTENSION, RawBytes(json))));
         Stored {
             status: status.as_u16(),
-            headers: fields(headers),
+            headers,
             body: RawBytes(body),
             trailers: trailers.as_ref().map(fields),
             variant: variant.as_ref().map(|variant| {
@@ -214,7 +224,12 @@ impl<'de> Deserialize<'de> for CachedResponse {
             Some(Variant { names, digest: digest[..].try_into().ok()? })
         }
 
-        let stored = Stored::<String, Bytes>::deserialize(deserializer)?;
+        let mut stored = Stored::<String, Bytes>::deserialize(deserializer)?;
+        let extensions = stored
+            .headers
+            .extract_if(.., |(name, _)| name == EXTENSION)
+            .map(|(_, json)| json)
+            .collect();
         // Whatever is dropped here changes the value's shape, which makes the entry a miss.
         let (trailers, variant) =
             (stored.trailers.and_then(fields), stored.variant.and_then(variant));
@@ -227,6 +242,7 @@ impl<'de> Deserialize<'de> for CachedResponse {
             trailers,
             variant,
             freshness: stored.freshness,
+            extensions,
         })))
     }
 }

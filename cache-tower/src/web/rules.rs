@@ -1,38 +1,68 @@
-//! The settings and the rules on sharing that hold for both HTTP and gRPC.
+//! The settings that hold for both HTTP and gRPC.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use cache_core::adapter::Ticket;
+use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, HOST, SET_COOKIE};
 use http::request::Parts;
 use http::{Extensions, HeaderMap, HeaderValue, Response};
-use serde::{Serialize, Serializer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Buffered, CacheBody, CacheControl, CachedResponse, End, Payload, RawBytes};
-use crate::audience::Digest;
-use crate::cache::{Bound, Loaded, Protocol};
+use super::extensions::KeptExtension;
+use super::{Buffered, CacheBody, CachedResponse, End, Payload, list};
+use crate::cache::{Loaded, Protocol};
 use crate::{Audience, StrategyLayer};
+
+type TagsFrom = Arc<dyn Fn(&Parts) -> Vec<String> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Rules {
     pub(crate) audience: Audience,
     pub(crate) allow_authorization: bool,
+    pub(crate) ignore_cookies: bool,
+    pub(crate) tags_from: Option<TagsFrom>,
+    pub(crate) extensions: Vec<KeptExtension>,
     pub(crate) max_body: usize,
     pub(crate) max_body_time: Option<Duration>,
     /// Whether the policy looks into bodies, which the origin must then not compress.
     pub(crate) reads_body: bool,
 }
 
-/// A protocol that has [`Rules`].
+/// HTTP or gRPC.
 pub trait Web: Protocol<Value = CachedResponse> {
-    /// Its rules.
+    #[doc(hidden)]
     fn rules(&mut self) -> &mut Rules;
 }
 
 impl<P: Web, K> StrategyLayer<P, K> {
-    /// On a public route, shares responses among requests that have `Authorization` too.
+    /// Shares responses among requests that have `Authorization` too, though it is no part of the audience.
     pub fn allow_authorization(self) -> Self {
         self.change(|spec| spec.protocol.rules().allow_authorization = true)
+    }
+
+    /// Lets a request make an entry even if it has a cookie, an `x-api-key` or a sensitive header that
+    /// is no part of the audience. The handler must not depend on them.
+    pub fn ignore_cookies(self) -> Self {
+        self.change(|spec| spec.protocol.rules().ignore_cookies = true)
+    }
+
+    /// Tags each response by its request's identity or query, or by anything else that is in the
+    /// key. An HTTP write through the layer invalidates its own request's tags.
+    pub fn tags_from<T: IntoIterator<Item: Into<String>>>(
+        self,
+        tags: impl Fn(&Parts) -> T + Send + Sync + 'static,
+    ) -> Self {
+        let tags = move |request: &Parts| tags(request).into_iter().map(Into::into).collect();
+        self.change(|spec| spec.protocol.rules().tags_from = Some(Arc::new(tags)))
+    }
+
+    /// Gives a hit the response's extension of this type too. By default it has none.
+    pub fn keep_extension<T: Clone + Serialize + DeserializeOwned + Send + Sync + 'static>(
+        self,
+    ) -> Self {
+        self.change(|spec| spec.protocol.rules().extensions.push(KeptExtension::of::<T>()))
     }
 
     /// The largest body that is kept, in bytes. A larger one streams through. Default: 1 MiB.
@@ -47,47 +77,14 @@ impl<P: Web, K> StrategyLayer<P, K> {
     }
 }
 
-/// In a request's extensions, the caches that are loading its response.
-#[derive(Clone, Default)]
-struct Loading(Vec<String>);
-
-impl<P: Web> Bound<P> {
-    pub(crate) fn note_loading(&self, request: &mut Extensions) {
-        request.get_or_insert_default::<Loading>().0.push(self.engine.name().into());
-    }
-
-    /// Whether the request may take the lease. It must not wait for a layer outside this one that
-    /// has the same name and holds it. And under `lock`, users whose responses are private must
-    /// not wait for each other.
-    pub(crate) fn may_lead(&self, request: &Parts, who: Who) -> bool {
-        let is_inside = request
-            .extensions
-            .get::<Loading>()
-            .is_some_and(|outer| outer.0.iter().any(|name| name == self.engine.name()));
-        !(is_inside || self.is_lock && who == Who::Authorized)
-    }
-}
-
-/// Whose entries a request uses.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Who {
-    Anyone,
-    /// Has credentials on a public route. Its entries are those that the origin lets it share.
-    Authorized,
-    /// Anyone, on a route that ignores credentials.
-    AnyoneAuthorizedOrNot,
-    One(Digest),
-}
-
-impl Serialize for Who {
-    #[inline]
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Anyone => serializer.serialize_u8(0),
-            Self::Authorized => serializer.serialize_u8(1),
-            Self::AnyoneAuthorizedOrNot => serializer.serialize_u8(2),
-            Self::One(identity) => RawBytes(identity).serialize(serializer),
-        }
+/// Tags the response that is being loaded as its headers say.
+pub(crate) fn note_tags(response: &HeaderMap) {
+    let keys = response
+        .get_all("surrogate-key")
+        .iter()
+        .flat_map(|keys| keys.as_bytes().split(u8::is_ascii_whitespace));
+    for tag in list(response, "cache-tag").chain(keys).filter(|tag| !tag.is_empty()) {
+        cache_core::tag(String::from_utf8_lossy(tag));
     }
 }
 
@@ -96,20 +93,36 @@ impl Rules {
         Self {
             audience,
             allow_authorization: false,
+            ignore_cookies: false,
+            tags_from: None,
+            extensions: Vec::new(),
             max_body: 1 << 20,
             max_body_time: None,
             reads_body: false,
         }
     }
 
-    #[inline]
-    pub(crate) fn who(&self, request: &Parts, is_authorized: bool) -> Option<Who> {
-        match &self.audience {
-            Audience::Each(identity) => identity.of(request).map(Who::One),
-            Audience::Public if self.allow_authorization => Some(Who::AnyoneAuthorizedOrNot),
-            Audience::Public if is_authorized => Some(Who::Authorized),
-            Audience::Public => Some(Who::Anyone),
+    pub(crate) fn tags_of(&self, request: &Parts) -> Vec<String> {
+        self.tags_from.as_ref().map_or(Vec::new(), |tags| tags(request))
+    }
+
+    pub(crate) fn pack_extensions(&self, response: &Extensions) -> Vec<Bytes> {
+        self.extensions.iter().filter_map(|extension| (extension.pack)(response)).collect()
+    }
+
+    /// Gives a hit the extensions that were kept.
+    #[inline(always)]
+    pub(crate) fn restore<B>(
+        &self,
+        kept: &CachedResponse,
+        mut response: Response<B>,
+    ) -> Response<B> {
+        for json in &kept.0.extensions {
+            self.extensions
+                .iter()
+                .for_each(|extension| (extension.unpack)(json, response.extensions_mut()));
         }
+        response
     }
 
     /// The `Host`, and the URI's authority where that is another. A handler may go by either.
@@ -128,31 +141,12 @@ impl Rules {
         Some((host, if authority == host { "" } else { authority }))
     }
 
-    /// Whether a response with these headers may go to the rest of its audience.
-    pub(crate) fn is_shareable(
-        who: Who,
-        headers: &HeaderMap,
-        control: &CacheControl,
-        is_rfc: bool,
-    ) -> bool {
-        !headers.contains_key(SET_COOKIE)
-            && match who {
-                Who::One(_) => true,
-                Who::Authorized => !control.private && control.allows_sharing(is_rfc),
-                Who::Anyone | Who::AnyoneAuthorizedOrNot => !control.private,
-            }
-    }
-
     /// Reads a response's body, and has `judge` say what it is worth if it comes whole.
     pub(crate) async fn buffer<B: Payload>(
         &self,
-        ticket: &Ticket<CachedResponse>,
+        is_pass: bool,
         response: Response<B>,
-        judge: impl FnOnce(
-            &http::response::Parts,
-            bytes::Bytes,
-            Option<HeaderMap>,
-        ) -> Loaded<CachedResponse>,
+        judge: impl FnOnce(&http::response::Parts, Bytes, Option<HeaderMap>) -> Loaded<CachedResponse>,
     ) -> (Response<CacheBody<B>>, Loaded<CachedResponse>) {
         let (head, body) = response.into_parts();
         let length = head
@@ -163,7 +157,7 @@ impl Rules {
             return (Response::from_parts(head, CacheBody::untouched(body)), Loaded::Declined);
         }
         // A pass is never kept, so it is looked at only if that costs no time.
-        let max_time = if ticket.is_pass() {
+        let max_time = if is_pass {
             Duration::ZERO
         } else {
             self.time_for(length.is_some() || body.size_hint().exact().is_some())
@@ -175,7 +169,7 @@ impl Rules {
             }
             End::Whole(_, Some(trailers)) if trailers.contains_key(SET_COOKIE) => Loaded::Declined,
             End::Whole(data, trailers) => judge(&head, data, trailers),
-            End::TooSlow if ticket.is_pass() => Loaded::Ignored,
+            End::TooSlow if is_pass => Loaded::Ignored,
             End::TooSlow | End::TooLarge => Loaded::Declined,
             End::Broken => Loaded::Failed,
         };

@@ -3,12 +3,13 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use cache_core::adapter::{Hit, Outcome, Source};
+use cache_core::adapter::{Hit, Kept, Outcome, Source};
 use http::header::{CONTENT_TYPE, Entry, HeaderName, HeaderValue, RETRY_AFTER};
 use http::{Response, StatusCode};
 use http_body::Body;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::{CacheBody, CachedResponse};
+use super::{CacheBody, CachedResponse, Reason};
 use crate::cache::{Exchange, Served};
 
 pub(super) const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
@@ -54,7 +55,7 @@ pub(crate) fn answer<X, B: Body, E>(
     from_cache: impl FnOnce(&CachedResponse, Duration) -> Response<CacheBody<B>>,
 ) -> Result<Response<CacheBody<B>>, E>
 where
-    X: Exchange<Value = CachedResponse, Output = Result<Response<CacheBody<B>>, E>>,
+    X: Exchange<Value = CachedResponse, Response = Response<CacheBody<B>>, Error = E>,
 {
     let (mut response, status) = match served {
         Served::Cached(hit) => {
@@ -66,13 +67,15 @@ where
             }
             return Ok(response);
         }
-        Served::Origin { output, stored: true, .. } => {
+        Served::Origin { output, kept: Kept::Yes, .. } => {
             (output?, "cache-tower; fwd=miss; stored; detail=miss")
         }
-        Served::Origin { output, passed: false, .. } => {
-            (output?, "cache-tower; fwd=miss; detail=miss")
+        Served::Origin { output, passed, kept } => {
+            let mut response = output?;
+            let status = not_stored(passed, response.extensions_mut().remove(), &kept);
+            response.headers_mut().append(CACHE_STATUS, status);
+            return Ok(response);
         }
-        Served::Origin { output, .. } => (output?, "cache-tower; fwd=bypass; detail=pass"),
         Served::TimedOut(_) => (
             refusal(StatusCode::SERVICE_UNAVAILABLE, is_grpc),
             "cache-tower; fwd=miss; collapsed; detail=timeout",
@@ -80,6 +83,21 @@ where
     };
     response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(status));
     Ok(response)
+}
+
+fn not_stored(passed: bool, reason: Option<Reason>, kept: &Kept) -> HeaderValue {
+    const NOT_IN_STRINGS: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
+    let (forwarded, detail) = if passed { ("bypass", "pass") } else { ("miss", "miss") };
+    let why = match (reason, kept) {
+        (Some(reason), _) => format!("reason={}; ", reason.texts().0),
+        (None, Kept::NotAfterReading(cache)) => {
+            format!("reason=dependency; cause=\"{}\"; ", utf8_percent_encode(cache, NOT_IN_STRINGS))
+        }
+        (None, _) => String::new(),
+    };
+    format!("cache-tower; fwd={forwarded}; {why}detail={detail}")
+        .try_into()
+        .unwrap_or(HeaderValue::from_static("cache-tower"))
 }
 
 fn status_of(hit: &Hit<CachedResponse>) -> &'static str {
@@ -92,13 +110,16 @@ fn status_of(hit: &Hit<CachedResponse>) -> &'static str {
     }
 }
 
-/// A 429 or a 503, or for gRPC `RESOURCE_EXHAUSTED` or `UNAVAILABLE`.
+/// A 429 or a 503, or for gRPC `RESOURCE_EXHAUSTED` or `UNAVAILABLE`; a 504 is `DEADLINE_EXCEEDED`.
 pub(crate) fn refusal<B: Default>(status: StatusCode, is_grpc: bool) -> Response<B> {
     let mut response = Response::new(B::default());
     response.extensions_mut().insert(Refused);
     if is_grpc {
         let (code, message) = match status {
             StatusCode::TOO_MANY_REQUESTS => ("8", "the concurrency limit is reached"),
+            StatusCode::GATEWAY_TIMEOUT => {
+                ("4", "the deadline passed while waiting for another call")
+            }
             _ => ("14", "try again shortly"),
         };
         let headers = response.headers_mut();

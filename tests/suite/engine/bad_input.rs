@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::harness::*;
 
+#[derive(Hash)]
 struct Unserializable;
 
 impl Serialize for Unserializable {

@@ -142,7 +142,7 @@ on_both! {
 
 #[tokio::test(start_paused = true)]
 async fn a_quota_is_kept_for_as_long_as_it_should_last() {
-    for (amount, seconds) in [(100, 5), (500, 5), (6000, 60), (1_000_000, 1200)] {
+    for (amount, seconds) in [(100, 1), (500, 5), (6000, 60), (1_000_000, 1200)] {
         let (cache, origin) = (paused(Policy::quota(|n| *n)), Origin::new(amount));
         origin.read(&cache).await.unwrap();
         origin.set(0);

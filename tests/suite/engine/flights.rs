@@ -27,7 +27,11 @@ on_both! {
     async fn waiters_of_an_aborted_load_share_one_more(fleet) {
         let caches: [_; 2] = fleet.caches(Policy::ttl(MINUTE)).await;
         let origin = Origin::new(7);
-        let leader = origin.held_read(&caches[0]).await;
+        // This loader could borrow from its caller, so it is not handed on.
+        let (cache, load) = (caches[0].clone(), origin.clone().load());
+        origin.hold(1);
+        let leader = tokio::spawn(async move { cache.get_or_load(&1, || load).await });
+        origin.reaches(1).await;
         let waiters = origin.waiters(&caches, 5).await;
         leader.abort();
         assert_eq!(promptly(all(waiters)).await, vec![Ok(7); 10]);

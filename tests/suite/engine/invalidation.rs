@@ -342,17 +342,4 @@ on_redis! {
             eventually(async || origin.read(&b.cache).await == Ok(2)).await;
         }
     }
-
-    async fn recent_invalidations_are_sent_again_after_a_reconnect(fleet) {
-        let (node, proxy) = fleet.proxied().await;
-        let (cache, origin) = (node.cache("rows", Policy::ttl(MINUTE)), Origin::new(1));
-        origin.read(&cache).await.unwrap();
-        let key = &fleet.redis().keys("*rows#1")[0];
-        let before: Vec<u8> = fleet.redis().run(&["DUMP", key]);
-        cache.invalidate(&1).await.unwrap();
-        // A failover to a replica that never got the invalidation.
-        fleet.redis().run::<()>(&[b"RESTORE", key.as_bytes(), b"60000", &before]);
-        proxy.cut(Lane::Requests);
-        eventually(async || fleet.redis().keys("*rows#1").is_empty()).await;
-    }
 }

@@ -98,7 +98,8 @@ on_redis! {
             let value = "x".repeat(size);
             eventually(async || a.get_or_load(&1, async || Ok::<_, ()>(value.clone())).await.as_ref() == Ok(&value)).await;
             assert_eq!(b.get_or_load(&1, async || Err(())).await, Ok(value));
-            assert_eq!(fleet.redis().run::<usize>(&["HLEN", "test:cache/rows#1"]), 2);
+            let fields: Vec<String> = fleet.redis().run(&["HKEYS", "test:cache/rows#1"]);
+            assert_eq!(fields.iter().filter(|field| field.starts_with(['v', 'b'])).count(), 1);
         }
     }
 

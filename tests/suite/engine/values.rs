@@ -48,7 +48,7 @@ where
     writer.put(&1, value).await.unwrap();
     let [reader] = fleet.caches::<1, B>(Policy::ttl(MINUTE)).await;
     let found = reader.get_or_load(&1, async || Err(())).await.ok();
-    assert_eq!(reader.stats().unreadable, u64::from(found.is_none()));
+    assert_eq!(writer.stats().unencodable + reader.stats().unreadable, u64::from(found.is_none()));
     found
 }
 

@@ -204,3 +204,72 @@ async fn a_file_gives_methods_their_strategies_and_limits() {
     }
     assert_eq!(client.create_order(id(7)).await.unwrap_err().code(), Code::ResourceExhausted);
 }
+
+on_both! {
+    async fn each_channel_gets_the_replies_of_its_own_server(fleet) {
+        let node = fleet.node().await;
+        let (one, named) = (products(node.clone()), products(node.clone()).name("products"));
+        let separate = [products(node.clone()), products(node)];
+        for layers in [[one.clone(), one], [named.clone(), named], separate] {
+            let shops = [Shop::default(), Shop::default()];
+            let mut clients = [0, 1].map(|at| {
+                let channel = serve!(Server::builder().add_service(shops[at].service()));
+                CatalogClient::new(layers[at].layer(channel))
+            });
+            for at in [0, 1, 0, 1] {
+                clients[at].get_product(id(7)).await.unwrap();
+            }
+            assert_eq!(shops.each_ref().map(|shop| shop.0.loads()), [1, 1]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_call_whose_key_an_interceptor_checks_fills_no_entry() {
+    let check = |request: tonic::Request<()>| match request.metadata().contains_key("x-api-key") {
+        true => Ok(request),
+        false => Err(Status::unauthenticated("no key")),
+    };
+    let service = CatalogServer::with_interceptor(Shop::default(), check);
+    let mut client = CatalogClient::new(serve!(
+        Server::builder().layer(products(Backend::memory())).add_service(service)
+    ));
+    let mut request = tonic::Request::new(id(7));
+    request.metadata_mut().insert("x-api-key", "secret".parse().unwrap());
+    client.get_product(request).await.unwrap();
+    assert_eq!(client.get_product(id(7)).await.unwrap_err().code(), Code::Unauthenticated);
+}
+
+#[tokio::test]
+async fn resource_exhausted_leaves_a_stale_reply_in_place() {
+    let calls = Runs::default();
+    let shed = move |request: tonic::Request<()>| match calls.next() {
+        1 => Ok(request),
+        _ => Err(Status::resource_exhausted("slow down")),
+    };
+    let layer =
+        products(Backend::memory()).ttl(ms(1)).policy(|policy| policy.stale_if_error(MINUTE));
+    let service = CatalogServer::with_interceptor(Shop::default(), shed);
+    let mut client =
+        CatalogClient::new(serve!(Server::builder().layer(layer).add_service(service)));
+    client.get_product(id(7)).await.unwrap();
+    tokio::time::sleep(ms(5)).await;
+    assert_eq!(outcome(&client.get_product(id(7)).await), "stale_hit");
+}
+
+#[tokio::test]
+async fn a_call_that_waits_for_another_ends_at_its_own_deadline() {
+    let shop = Shop::default();
+    let channel = serve!(Server::builder().add_service(shop.service()));
+    let mut client = CatalogClient::new(products(Backend::memory()).layer(channel));
+    shop.0.hold(1);
+    let mut patient = client.clone();
+    tokio::spawn(async move { patient.get_product(id(7)).await });
+    shop.0.reaches(1).await;
+    let mut request = tonic::Request::new(id(7));
+    request.set_timeout(ms(200));
+    assert_eq!(
+        promptly(client.get_product(request)).await.unwrap_err().code(),
+        Code::DeadlineExceeded
+    );
+}

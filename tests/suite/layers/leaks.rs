@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::*;
 
-#[derive(Clone, serde::Serialize)]
+#[derive(Clone, Hash, serde::Serialize)]
 struct UserId(String);
 
 on_both! {
@@ -53,9 +53,9 @@ async fn a_public_route_leaves_authorized_requests_alone_unless_it_or_the_respon
         (numbered(&[]).layer(public()), ["1", "2", "3", "3"]),
         (
             numbered(&[("cache-control", "max-age=0, must-revalidate")]).layer(public()),
-            ["1", "2", "3", "3"],
+            ["1", "2", "3", "4"],
         ),
-        (numbered(&[("cache-control", "s-maxage=0")]).layer(public()), ["1", "2", "3", "3"]),
+        (numbered(&[("cache-control", "s-maxage=0")]).layer(public()), ["1", "2", "3", "4"]),
         (numbered(&[]).layer(public().allow_authorization()), ["1", "1", "1", "1"]),
         (numbered(&[("cache-control", "public")]).layer(public()), ["1", "1", "2", "2"]),
     ] {

@@ -5,10 +5,13 @@ mod by_key;
 mod grpc;
 mod leaks;
 mod limits;
+mod nested;
 mod replay;
 mod rfc;
 mod routes;
+mod sharing;
 mod strategies;
+mod writes;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;

@@ -24,7 +24,7 @@ on_both! {
 
         let audiences = ["\"public\"", "\"header:a\"", "\"header:b\"", "\"cookie:a\"", "[\"header:a\", \"header:b\"]"];
         for (run, audience) in (4..).zip(audiences) {
-            file.write(format!("{fixed}{}", route("/p/{id}", audience)));
+            file.write(format!("{fixed}{}\nignore_cookies = true", route("/p/{id}", audience)));
             routes.reload().unwrap();
             assert_eq!([as_user().await, as_user().await], [run.to_string(), run.to_string()], "{audience}");
         }

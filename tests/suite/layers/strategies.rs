@@ -231,8 +231,8 @@ async fn under_lock_authorized_users_of_a_public_route_do_not_wait_for_each_othe
 on_redis! {
     async fn a_layer_does_not_wait_for_one_of_the_same_name_outside_it(fleet) {
         let node = fleet.node().await;
-        let inner = Router::new().route("/", numbered(&[]).layer(public().backend(node.clone())));
-        let site = Site::serve(inner.layer(public().backend(node))).await;
+        let layer = public().name("root").backend(node);
+        let site = Site::serve(Router::new().route("/", numbered(&[]).layer(layer.clone())).layer(layer)).await;
         assert_eq!([promptly(site.text("/", &[])).await, site.text("/", &[]).await], ["1", "1"]);
     }
 }

@@ -78,7 +78,7 @@ scoped! {
             assert_eq!(stock(String::new(), names()).await, [("a".into(), 50), ("bb".into(), 100)].into());
         }
         assert_eq!(stock("x".into(), names()).await["a"], 100);
-        assert_eq!((stock_cache().stats().hits, stock_cache().inspect("", "bb").await.unwrap().ttl), (1, Some(secs(5))));
+        assert_eq!((stock_cache().stats().hits, stock_cache().inspect("", "bb").await.unwrap().ttl), (1, Some(secs(1))));
     }
 
     async fn methods_share_a_cache_between_batches_and_single_reads() {

@@ -261,10 +261,10 @@ on_redis! {
     }
 
     async fn a_hit_allocates_nothing_and_never_suspends(fleet) {
-        #[derive(serde::Serialize)]
+        #[derive(Hash, serde::Serialize)]
         struct Query<'a> {
             text: &'a str,
-            filters: &'a HashMap<u8, bool>,
+            filters: cache_core::BySerde<&'a HashMap<u8, bool>>,
         }
 
         #[cached(tags = ["page:{page}"])]
@@ -273,7 +273,7 @@ on_redis! {
         }
 
         let (text, filters, db) = ("x".repeat(500), (0..20).map(|n| (n, true)).collect(), Origin::new(1));
-        let calls = async || (search(Query { text: &text, filters: &filters }, 1).await, user(&db, 7).await.ok());
+        let calls = async || (search(Query { text: &text, filters: cache_core::BySerde(&filters) }, 1).await, user(&db, 7).await.ok());
         let measure = async || {
             calls().await;
             calls().await;

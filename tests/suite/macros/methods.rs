@@ -51,7 +51,7 @@ impl Repo {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Hash, PartialEq, Serialize, serde::Deserialize)]
 struct Square(u8);
 
 impl Square {

@@ -4,6 +4,7 @@
 #![deny(clippy::pedantic)]
 #![allow(clippy::wildcard_imports, clippy::unused_async)]
 
+mod background;
 mod batches;
 mod functions;
 mod methods;

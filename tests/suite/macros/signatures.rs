@@ -47,7 +47,7 @@ mod shadowed {
     }
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Hash, Serialize)]
 struct Point {
     x: u8,
     y: u8,
@@ -110,10 +110,10 @@ impl Source for u8 {
 async fn generic<'a, S: Source, T>(
     source: &'a S,
     id: T,
-    other: impl Serialize,
+    other: impl Serialize + std::hash::Hash,
 ) -> Result<String, S::Error>
 where
-    T: Serialize + Display + 'a,
+    T: Serialize + std::hash::Hash + Display + 'a,
 {
     Ok(format!("{id}:{}", source.read()?))
 }

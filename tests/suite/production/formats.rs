@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt};
 
 use super::*;
 
-const LATEST: &str = "golden/v1.txt";
+const LATEST: &str = "golden/v2.txt";
 const HOUR: std::time::Duration = secs(3600);
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -74,7 +74,7 @@ fn dump(redis: &RedisServer) -> Vec<String> {
             );
         } else {
             for (field, value) in redis.run::<Vec<(String, Vec<u8>)>>(&["HGETALL", &key]) {
-                if field == "m0" {
+                if field.starts_with("m0") {
                     // Its stamp, its id and its times, each of which the file shows apart.
                     let show = |(at, word): (usize, &[u8; 8])| match at {
                         1 | 2 => format!("{:016x}", u64::from_be_bytes(*word)),
@@ -138,8 +138,10 @@ on_redis! {
         users(&node).clear().await.unwrap();
         for message in pubsub.into_on_message().take(3).collect::<Vec<_>>().await {
             let mut notice = message.get_payload_bytes().to_vec();
-            // The sender's id.
+            // The sender's id, and the notice's number.
+            let number = notice.len() - 12;
             notice[1..9].fill(0);
+            notice[number..][..8].fill(0);
             lines.push(format!("PUBLISH\ttest:notices/0\t{}", hex(&notice)));
         }
         if std::env::var_os("GOLDEN").is_some() {

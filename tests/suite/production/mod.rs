@@ -2,6 +2,7 @@
 
 mod failures;
 mod formats;
+mod stress;
 mod topologies;
 
 use std::collections::HashMap;

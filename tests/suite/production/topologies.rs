@@ -74,6 +74,11 @@ async fn everything_works_over_tls_as_the_documented_user() {
     let server = RedisServer::with_options(&[&pki.options(), &user]);
     assert_fleet_works(&two(pki.builder(), &(secure_url(&server) + "/3")).await, "rows").await;
 
+    assert!(
+        rustls::crypto::CryptoProvider::get_default().is_none(),
+        "that is the application's choice"
+    );
+
     let cluster = Cluster::start(1, false, &[&pki.options(), "tls-cluster yes", &user]);
     assert_fleet_works(
         &two(pki.builder().cluster(), &secure_url(&cluster.masters[0])).await,

@@ -5,7 +5,7 @@ use redis::ErrorKind;
 use crate::RedisError;
 
 /// These go by the text. An error from inside a script arrives as a plain `ERR` on Redis 6.2, and
-/// one from TLS or from a Cluster's first connection as an I/O error.
+/// one from TLS as an I/O error.
 const DENIALS: &[&str] = &[
     "NOAUTH",
     "WRONGPASS",

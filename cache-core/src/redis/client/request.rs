@@ -19,18 +19,30 @@ impl Script {
     pub(crate) fn on_all<'a>(&self, keys: impl ExactSizeIterator<Item = &'a str>) -> Request {
         let mut cmd = Cmd::with_capacity(12 + 3 * keys.len(), 256 * keys.len());
         cmd.arg("EVALSHA").arg(&self.sha).arg(keys.len());
-        keys.fold(Request { cmd, source: self.source }, Request::arg)
+        keys.fold(Request { cmd, source: Some(self.source) }, Request::arg)
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Request {
     pub(super) cmd: Cmd,
-    source: &'static str,
+    /// The script's text, unless it is a plain command.
+    source: Option<&'static str>,
+}
+
+/// The slot of a Cluster that has this key.
+pub(crate) fn slot_of(key: &[u8]) -> u16 {
+    let hash_tag = || {
+        let rest = &key[key.iter().position(|byte| *byte == b'{')? + 1..];
+        Some(&rest[..rest.iter().position(|byte| *byte == b'}')?]).filter(|tag| !tag.is_empty())
+    };
+    crc16::State::<crc16::XMODEM>::calculate(hash_tag().unwrap_or(key)) % 16_384
 }
 
 impl Request {
+    /// A command whose first argument, if it is to be routed, is its key.
     pub(crate) fn command(name: &str) -> Self {
-        Self { cmd: redis::cmd(name), source: "" }
+        Self { cmd: redis::cmd(name), source: None }
     }
 
     pub(crate) fn arg(mut self, arg: impl ToRedisArgs) -> Self {
@@ -38,10 +50,17 @@ impl Request {
         self
     }
 
+    pub(crate) fn first_key(&self) -> &[u8] {
+        match self.cmd.args_iter().nth(if self.source.is_some() { 3 } else { 1 }) {
+            Some(redis::Arg::Simple(key)) => key,
+            _ => &[],
+        }
+    }
+
     /// The same request for a server that does not have the script.
     pub(super) fn with_source(&self) -> Cmd {
         let mut cmd = redis::cmd("EVAL");
-        cmd.arg(self.source);
+        cmd.arg(self.source.unwrap_or_default());
         for arg in self.cmd.args_iter().skip(2) {
             if let redis::Arg::Simple(bytes) = arg {
                 cmd.arg(bytes);

@@ -1,69 +1,56 @@
-//! Gives each kind of client the user's certificates. Without the `tls` feature there are none.
+//! TLS, with rustls. It uses the process's crypto provider if there is one, and never installs one.
 
-use redis::cluster::ClusterClientBuilder;
-use redis::sentinel::SentinelClientBuilder;
-use redis::{Client, ConnectionInfo, RedisResult};
+use std::io;
+use std::sync::Arc;
 
-use crate::redis::Settings;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-#[cfg(feature = "tls")]
-pub(super) struct Tls(Option<redis::TlsCertificates>);
+use super::socket::Stream;
+use crate::redis::ConnectOptions;
+use crate::{ConfigError, ConnectError};
 
-#[cfg(feature = "tls")]
+pub(super) struct Tls(TlsConnector);
+
 impl Tls {
-    pub(super) fn new(settings: &Settings, is_used: bool) -> Self {
-        if is_used {
-            // rustls panics if it has to choose. This fails if the application has chosen already.
-            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        }
-        let identity = settings.identity.clone();
-        Self((settings.ca.is_some() || identity.is_some()).then(|| redis::TlsCertificates {
-            root_cert: settings.ca.clone(),
-            client_tls: identity.map(|(client_cert, client_key)| redis::ClientTlsConfig {
-                client_cert,
-                client_key,
-            }),
-        }))
+    pub(super) fn new(options: &ConnectOptions) -> Result<Self, ConnectError> {
+        // The parser's own error can quote the key, so it is not passed on.
+        let invalid =
+            || ConfigError::invalid("tls", "has a certificate or a key that is not valid PEM");
+        Ok(Self(Arc::new(config(options).ok_or_else(invalid)?).into()))
     }
 
-    pub(super) fn client(&self, info: ConnectionInfo) -> RedisResult<Client> {
-        match self.0.clone() {
-            Some(certificates) => Client::build_with_tls(info, certificates),
-            None => Client::open(info),
-        }
-    }
-
-    pub(super) fn cluster(&self, builder: ClusterClientBuilder) -> ClusterClientBuilder {
-        self.0.iter().cloned().fold(builder, ClusterClientBuilder::certs)
-    }
-
-    pub(super) fn sentinel(&self, builder: SentinelClientBuilder) -> SentinelClientBuilder {
-        self.0.iter().fold(builder, |builder, certificates| {
-            builder
-                .set_client_to_redis_certificates(certificates.clone())
-                .set_client_to_sentinel_certificates(certificates.clone())
-        })
+    pub(super) async fn connect(&self, host: &str, tcp: TcpStream) -> io::Result<Box<dyn Stream>> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        Ok(Box::new(self.0.connect(name, tcp).await?))
     }
 }
 
-#[cfg(not(feature = "tls"))]
-pub(super) struct Tls;
+fn config(options: &ConnectOptions) -> Option<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &options.ca {
+        Some(pem) => certificates(pem)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    let provider = match CryptoProvider::get_default() {
+        Some(chosen) => chosen.clone(),
+        None => Arc::new(aws_lc_rs::default_provider()),
+    };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .ok()?
+        .with_root_certificates(roots);
+    let Some((chain, key)) = &options.identity else { return Some(builder.with_no_client_auth()) };
+    builder
+        .with_client_auth_cert(certificates(chain)?, PrivateKeyDer::from_pem_slice(key).ok()?)
+        .ok()
+}
 
-#[cfg(not(feature = "tls"))]
-impl Tls {
-    pub(super) fn new(_: &Settings, _: bool) -> Self {
-        Self
-    }
-
-    pub(super) fn client(&self, info: ConnectionInfo) -> RedisResult<Client> {
-        Client::open(info)
-    }
-
-    pub(super) fn cluster(&self, builder: ClusterClientBuilder) -> ClusterClientBuilder {
-        builder
-    }
-
-    pub(super) fn sentinel(&self, builder: SentinelClientBuilder) -> SentinelClientBuilder {
-        builder
-    }
+fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
+    let all: Vec<_> = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().ok()?;
+    (!all.is_empty()).then_some(all)
 }

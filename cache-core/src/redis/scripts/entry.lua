@@ -1,168 +1,256 @@
--- Reads entries, and takes, renews and ends their leases: one operation for each key.
+-- Reads entries and tokens, and takes, renews and ends leases: one operation for each key.
 --
--- An entry is a hash. `at` is the time of its last invalidation, and each version N of the code has:
---   mN  stamp, id, born, fresh until, usable until, if_error    vN  the value, or bN if it is big
---   lN  the lease: stamp, nonce, time of issue, expiry          wN  set while someone waits
---   oN  how the last awaited lease ended: "d" (declined) or "f" (failed), then the lease
+-- An entry is a hash. Besides `at` and `u` (see invalidate.lua), it has these fields for each slot S.
+-- A slot is a version, and then what sets a key's identity, a layer or a value's shape apart.
+--   mS  the meta: stamp, id, born, fresh until, usable until, if_error
+--   vS  the value, or bS if it is big
+--   eS  the id of the slot's first value since an invalidation, once that has been replaced
+--   lS  the lease: stamp, nonce, time of issue in microseconds, expiry
+--   wS  set while someone waits for the lease
+--   oS  how the last awaited lease ended: "d" (declined) or "f" (failed), then the lease
+--   n   the number of fields at which expired slots are next removed
 -- Numbers are big-endian doubles, which Lua need not parse, and an id or a nonce is 8 bytes. A
 -- stamp stands for the tokens of the entry's tags: the time of the newest, and 8 bytes of their sum.
+-- The token of a tag or of a `local` value is the field `t`: "microseconds nonce".
 --
--- ARGV  for each key a head and a payload, and then the channel. A head is a letter, N in 4 bytes,
---       and what the operation unpacks. A duration that Redis needs is text that ends with a zero.
+-- ARGV  for each key a head and a payload, and then the channel. A head is a letter, the version in
+--       4 bytes, the rest of the slot, and what the operation unpacks. A text ends with a zero.
 -- Reply {the time in microseconds, then for each key: 16 * the number of fields + a status, and those fields}
 
 local unpack, pack, sub, call, try = struct.unpack, struct.pack, string.sub, redis.call, redis.pcall
 local FAILED, FOUND, GRANTED, SHARED, BUSY, MISSING, OUTDATED, DONE, NOT_YOURS = 0, 1, 2, 3, 4, 5, 6, 7, 8
-local BIG = 65536
-local version, M, V, B, L, W, O = 0, 'm0', 'v0', 'b0', 'l0', 'w0', 'o0'
-local count = 1
+local BIG, META_SIZE, LEASE_SIZE, FIRST_SWEEP = 65536, 56, 40, 64
+-- A meta and a lease both start with a stamp, and then an id or a nonce.
+local STAMP_END, ID_START, ID_END, LEASE_EXPIRY, META_USABLE = 16, 17, 24, 33, 41
+local M, V, B, E, L, W, O = 'm0', 'v0', 'b0', 'e0', 'l0', 'w0', 'o0'
+
+-- Each operation gives a status, a number of fields, and those fields. Its first write is a `try`,
+-- so that being out of memory fails no other operation.
+local function refused(outcome)
+  return type(outcome) == 'table'
+end
+
+-- Release 0.1 kept every layer of one name in the slot of its version. This moves such an entry.
+local function adopt(version)
+  local old = call('HMGET', key, 'm' .. version, 'v' .. version, 'b' .. version)
+  local value = old[2] or old[3]
+  if old[1] and value and sub(value, 1, 1) == '\1' and not refused(try('HSET', key, M, old[1], old[2] and V or B, value)) then
+    call('HDEL', key, 'm' .. version, 'v' .. version, 'b' .. version)
+    return old[1], old[2]
+  end
+end
+
+-- Takes: [p]eek, [l]ease, [s]hare the lease, or peek at [a]ny stamp.
+-- The payload is a meta that the caller has rejected, or ''.
+-- Fields, as far as there is anything to tell: mS, vS, eS, lS unless it was issued just now, oS, at, u.
+local function read(head, start, rejected, version)
+  local take, only_fresh, stamp_is_new, adopts, stamp, max_age, waiting_since, have, nonce, length, key_life =
+    unpack('>c1BBBc16ddc8c8ds', head, start)
+  local wants_lease = take == 'l' or take == 's'
+  if wants_lease and call('EXISTS', key) == 0 then
+    -- The time is in the lease, so that a late copy of this request cannot revive a dead one.
+    local written = try('HSET', key, L, pack('>c16c8dd', stamp, nonce, micros, now + length))
+    if refused(written) then
+      return FAILED, 1, written.err
+    end
+    call('PEXPIRE', key, key_life)
+    return GRANTED, 0
+  end
+
+  local fields, replaced = fetch('HMGET', M, V, E, L, O, 'at', 'u')
+  local meta, value, lease = fields[1] or (replaced and '?'), fields[2], fields[4]
+  if not meta and adopts == 1 then
+    meta, value = adopt(version)
+  end
+  if meta == rejected then
+    meta, value = false, false
+  elseif meta and #meta ~= META_SIZE then
+    value = false
+  elseif meta then
+    local its_stamp, id, born, fresh, usable = unpack('>c16c8ddd', meta)
+    if its_stamp == stamp or take == 'a' then
+      -- The caller may have this value already.
+      value = id ~= have and value
+      local deadline = math.min(only_fresh == 1 and fresh or usable, born + max_age)
+      -- What was loaded while the caller waited is its answer, even if it was not to be kept.
+      if now < deadline or (waiting_since > 0 and born >= waiting_since) then
+        return FOUND, fields[3] and 3 or 2, meta, value, fields[3]
+      end
+    elseif stamp_is_new == 0 and unpack('>d', meta) > unpack('>d', stamp) then
+      return OUTDATED, 0
+    else
+      meta, value = false, false
+    end
+  end
+
+  local live = false
+  if lease and #lease == LEASE_SIZE and now < unpack('>d', lease, LEASE_EXPIRY) then
+    if stamp_is_new == 0 and unpack('>d', lease) > unpack('>d', stamp) then
+      return OUTDATED, 0
+    end
+    live = (sub(lease, 1, STAMP_END) == stamp or take == 'a') and lease
+  end
+  local status, written = GRANTED, nil
+  if not wants_lease then
+    status = live and BUSY or MISSING
+  elseif not live then
+    written = try('HSET', key, L, pack('>c16c8dd', stamp, nonce, micros, now + length))
+    outlive(key_life)
+  elseif sub(live, ID_START, ID_END) ~= nonce then
+    status, written = take == 's' and SHARED or BUSY, try('HSET', key, W, '1')
+  end
+  if refused(written) then
+    return FAILED, 1, written.err
+  end
+  return status, 7, meta, value, fields[3], live, fields[5], fields[6], fields[7]
+end
+
+-- Removes the slots that hold neither a value nor a lease any more. A key that many identities
+-- share never expires while one of them is in use.
+local function sweep(count)
+  if count < math.max(FIRST_SWEEP, tonumber(call('HGET', key, 'n')) or 0) then
+    return
+  end
+  for _, field in ipairs(call('HKEYS', key)) do
+    local slot = string.match(field, '^[mlo](%d.*)')
+    if slot then
+      local found = call('HMGET', key, 'm' .. slot, 'l' .. slot)
+      local meta, lease, ends = found[1], found[2], 0
+      if meta and #meta == META_SIZE then
+        local usable, if_error = unpack('>dd', meta, META_USABLE)
+        ends = usable + if_error
+      end
+      if lease and #lease == LEASE_SIZE then
+        ends = math.max(ends, (unpack('>d', lease, LEASE_EXPIRY)))
+      end
+      if ends < now - 1000 then
+        call('HDEL', key, 'm' .. slot, 'v' .. slot, 'b' .. slot, 'e' .. slot, 'l' .. slot, 'w' .. slot, 'o' .. slot)
+      end
+    end
+  end
+  call('HSET', key, 'n', 2 * call('HLEN', key))
+end
+
+-- Settles a lease, for its holder only. One who never heard its time of issue gives zero.
+-- Actions: re[n]ew, [f]ill, [h]and to those who wait, [d]ecline, [e]rror, [a]bandon.
+-- The payload is the value, and the head ends with the notice. Field: eS, if there is one.
+local function settle(action, head, start, value)
+  local nonce, issued, id, age, fresh, usable, if_error, life, notice = unpack('>c8dc8dddds', head, start)
+  -- Most often, the lease is all that the key holds.
+  local is_bare = try('HLEN', key) == 1
+  local lease, awaited, meta, first = is_bare and call('HGET', key, L)
+  if not lease then
+    local fields = fetch('HMGET', L, W, M, E)
+    lease, awaited, meta, first = fields[1], fields[2], fields[3], fields[4]
+  end
+  local stamp, its_nonce, its_issue
+  if lease and #lease == LEASE_SIZE then
+    stamp, its_nonce, its_issue = unpack('>c16c8d', lease)
+  end
+  if its_nonce ~= nonce or (issued > 0 and issued ~= its_issue) then
+    -- A fill that runs twice finds its own entry.
+    return action == 'f' and meta and sub(meta, ID_START, ID_END) == id and DONE or NOT_YOURS, first and 1 or 0, first
+  end
+
+  local has_value = meta and #meta == META_SIZE
+  if action == 'n' then
+    call('HSET', key, L, sub(lease, 1, LEASE_EXPIRY - 1) .. pack('>d', now + life))
+    outlive(life)
+    return DONE, 0
+  elseif action == 'f' or (action == 'h' and awaited and not (has_value and now < unpack('>d', meta, META_USABLE))) then
+    local is_big, born = #value > BIG, now - age
+    local written = try('HSET', key, M, pack('>c16c8dddd', stamp, id, born, born + fresh, born + usable, if_error), is_big and B or V, value)
+    if refused(written) then
+      return FAILED, 1, written.err
+    elseif has_value and not first then
+      first = sub(meta, ID_START, ID_END)
+      call('HSET', key, E, first)
+    end
+    if is_bare then
+      call('HDEL', key, L)
+    else
+      call('HDEL', key, L, W, O, is_big and V or B)
+    end
+    -- Other slots, and what is remembered of an invalidation, may need the key for longer.
+    local count = is_bare and 2 or call('HLEN', key)
+    if action == 'f' and count == (first and 3 or 2) then
+      call('PEXPIRE', key, life)
+    elseif action == 'f' then
+      outlive(life)
+      sweep(count)
+    end
+  else
+    -- `w` goes first: once a script has written, Redis lets it go on even when out of memory.
+    call('HDEL', key, W)
+    if awaited and (action == 'd' or action == 'e') then
+      call('HSET', key, O, (action == 'd' and 'd' or 'f') .. lease)
+    end
+    if action == 'd' then
+      call('HDEL', key, L, M, V, B, E)
+    else
+      call('HDEL', key, L)
+    end
+  end
+  if awaited or (action == 'd' and meta) then
+    notices = notices or {}
+    notices[#notices + 1] = {ARGV[#ARGV], sub(head, notice)}
+  end
+  return DONE, first and 1 or 0, first
+end
+
+-- Reads a [t]oken, and makes one if there is none. Fields: t, at, u.
+local function token(head, start)
+  local nonce, life = unpack('c16s', head, start)
+  local fields = fetch('HMGET', 't', 'at', 'u')
+  local found = fields[1]
+  if not (found and string.match(found, '^%d+ %x+$') and #found == 33) then
+    found = string.format('%010d%06d %s', time[1], time[2], nonce)
+    local written = try('HSET', key, 't', found)
+    if refused(written) then
+      return FAILED, 1, written.err
+    end
+  end
+  outlive(life)
+  return DONE, 3, found, fields[2], fields[3]
+end
+
+-- [G]ets two fields, and makes the key live at least so long.
+local function get(head, start)
+  local one, other, life = unpack('sss', head, start)
+  local fields = fetch('HMGET', one, other)
+  if life ~= '0' and call('PTTL', key) >= 0 then
+    outlive(life)
+  end
+  return DONE, 2, fields[1], fields[2]
+end
+
+local count, version, suffix = 1, 0, ''
 reply = {micros}
 
--- The operations are blocks that end with `break`, since functions would be made anew for each
--- call. Each one's first write is a `try`, so that being out of memory fails no other operation.
+local function answer(status, size, ...)
+  reply[count + 1] = 16 * size + status
+  for nth = 1, size do
+    reply[count + 1 + nth] = select(nth, ...) or false
+  end
+  count = count + 1 + size
+end
+
 for i = 1, #KEYS do
   key = KEYS[i]
   local head, payload = ARGV[2 * i - 1], ARGV[2 * i]
-  local action, its_version = unpack('>c1I4', head)
-  if its_version ~= version then
-    version = its_version
-    local n = string.format('%d', version)
-    M, V, B, L, W, O = 'm' .. n, 'v' .. n, 'b' .. n, 'l' .. n, 'w' .. n, 'o' .. n
+  local action, its_version, its_suffix, start = unpack('>c1I4s', head)
+  if its_version ~= version or its_suffix ~= suffix then
+    version, suffix = its_version, its_suffix
+    local slot = digits(version) .. suffix
+    M, V, B, E, L, W, O = 'm' .. slot, 'v' .. slot, 'b' .. slot, 'e' .. slot, 'l' .. slot, 'w' .. slot, 'o' .. slot
   end
-  local status, size, written
-  reply[count + 1] = FAILED
-
-  -- Reads. Takes: [p]eek, [l]ease, [s]hare the lease, or peek at [a]ny stamp.
-  -- The payload is an mN that the caller could not read, or ''.
-  -- Fields, as far as there is anything to tell: mN, vN, lN unless it was issued just now, oN, at.
-  while action == 'r' do
-    local take, only_fresh, stamp_is_new, stamp, max_age, waiting_since, have, rest = unpack('>c1BBc16ddc8', head, 6)
-    local wants_lease = take == 'l' or take == 's'
-    local exists = not wants_lease or call('EXISTS', key) == 1
-    local live = false
-    status, size = MISSING, 0
-    if exists then
-      local fields, replaced = fetch('HMGET', M, V, L, O, 'at')
-      local meta, value, lease = fields[1] or (replaced and '?') or false, fields[2] or false, fields[3] or false
-      if meta == payload then
-        meta, value = false, false
-      elseif meta and #meta ~= 56 then
-        value = false
-      elseif meta then
-        local its_stamp, id, born, fresh, usable = unpack('>c16c8ddd', meta)
-        if its_stamp == stamp or take == 'a' then
-          -- The caller has this value already.
-          value = id ~= have and value
-          local deadline = math.min(only_fresh == 1 and fresh or usable, born + max_age)
-          -- What was loaded while the caller waited is its answer, even if it was not to be kept.
-          if now < deadline or (waiting_since > 0 and born >= waiting_since) then
-            status, size, reply[count + 2], reply[count + 3] = FOUND, 2, meta, value
-            break
-          end
-        elseif stamp_is_new == 0 and unpack('>d', meta) > unpack('>d', stamp) then
-          status = OUTDATED
-          break
-        else
-          meta, value = false, false
-        end
-      end
-      if lease and #lease == 40 and now < unpack('>d', lease, 33) then
-        if stamp_is_new == 0 and unpack('>d', lease) > unpack('>d', stamp) then
-          status = OUTDATED
-          break
-        end
-        live = (sub(lease, 1, 16) == stamp or take == 'a') and lease
-      end
-      size, reply[count + 2], reply[count + 3], reply[count + 4] = 5, meta, value, live
-      reply[count + 5], reply[count + 6] = fields[4] or false, tonumber(fields[5]) or 0
-    end
-    if not wants_lease then
-      status = live and BUSY or MISSING
-      break
-    end
-    local nonce, length = unpack('c8s', head, rest)
-    if not live then
-      -- The time is in the lease, so that a late copy of this request cannot revive a dead one.
-      status, written = GRANTED, try('HSET', key, L, pack('>c16c8dd', stamp, nonce, micros, now + length))
-      if type(written) == 'table' then
-        break
-      elseif exists then
-        outlive(length)
-      else
-        call('PEXPIRE', key, length)
-      end
-    elseif sub(live, 17, 24) == nonce then
-      status = GRANTED
-    else
-      status, written = take == 's' and SHARED or BUSY, try('HSET', key, W, '1')
-    end
-    break
+  if action == 'r' then
+    answer(read(head, start, payload, suffix ~= '' and digits(version)))
+  elseif action == 't' then
+    answer(token(head, start))
+  elseif action == 'g' then
+    answer(get(head, start))
+  else
+    answer(settle(action, head, start, payload))
   end
-
-  -- Settles a lease, for its holder only. One who never heard its time of issue gives zero.
-  -- Actions: re[n]ew, [f]ill, [h]and to those who wait, [d]ecline, [e]rror, [a]bandon.
-  -- The payload is the value, and the head ends with the notice.
-  while action ~= 'r' do
-    local nonce, issued, id, fresh, usable, if_error, life, rest = unpack('>c8dc8ddds', head, 6)
-    -- Most often, the lease is all that the key holds.
-    local is_bare = try('HLEN', key) == 1
-    local lease, awaited, meta = is_bare and call('HGET', key, L)
-    if not is_bare then
-      local fields = fetch('HMGET', L, W, M)
-      lease, awaited, meta = fields[1], fields[2], fields[3]
-    end
-    local stamp, its_nonce, its_issue
-    if lease and #lease == 40 then
-      stamp, its_nonce, its_issue = unpack('>c16c8d', lease)
-    end
-    status, size = DONE, 0
-    if its_nonce ~= nonce or (issued > 0 and issued ~= its_issue) then
-      -- A fill that runs twice finds its own entry.
-      status = action == 'f' and meta and sub(meta, 17, 24) == id and DONE or NOT_YOURS
-      break
-    elseif action == 'n' then
-      call('HSET', key, L, sub(lease, 1, 32) .. pack('>d', now + life))
-      outlive(life)
-      break
-    elseif action == 'f' or (action == 'h' and awaited and not (meta and #meta == 56 and now < unpack('>d', meta, 41))) then
-      local is_big = #payload > BIG
-      meta = pack('>c16c8dddd', stamp, id, now, now + fresh, now + usable, if_error)
-      written = try('HSET', key, M, meta, is_big and B or V, payload)
-      if type(written) == 'table' then
-        break
-      elseif is_bare then
-        call('HDEL', key, L)
-      else
-        call('HDEL', key, L, W, O, is_big and V or B)
-      end
-      -- Other versions, and the time of an invalidation, may need the key for longer.
-      if action == 'f' and (is_bare or call('HLEN', key) == 2) then
-        call('PEXPIRE', key, life)
-      elseif action == 'f' then
-        outlive(life)
-      end
-    else
-      -- `w` goes first: once a script has written, Redis lets it go on even when out of memory.
-      call('HDEL', key, W)
-      if awaited and (action == 'd' or action == 'e') then
-        call('HSET', key, O, (action == 'd' and 'd' or 'f') .. lease)
-      end
-      if action == 'd' then
-        call('HDEL', key, L, M, V, B)
-      else
-        call('HDEL', key, L)
-      end
-    end
-    if awaited or (action == 'd' and meta) then
-      notices = notices or {}
-      notices[#notices + 1] = {ARGV[#ARGV], sub(head, rest)}
-    end
-    break
-  end
-
-  if type(written) == 'table' then
-    status, reply[count + 2], size = FAILED, written.err, 1
-    reply[count + 3], reply[count + 4], reply[count + 5], reply[count + 6] = nil
-  end
-  reply[count + 1], count = 16 * size + status, count + 1 + size
 end

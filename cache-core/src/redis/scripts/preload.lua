@@ -1,16 +1,16 @@
 -- Builds and describes preloaded data. Chunks are read with a plain HGET.
 --
--- The key is a hash. `at` is the time of the last clear, and each version N of the code has:
+-- The key is a hash. `at` is the time of the last clear, and each slot N has:
 --   sN        "build chunks born", the current snapshot
 --   lN        "token until chunks", the lease and how much its build has written
 --   BUILD:I   chunk I of a build. A build is named by the nonce that starts its token.
 --
--- ARGV  1 version, 2 action, 3 nonce or token, 4 length of a lease, then:
+-- ARGV  1 slot, 2 action, 3 nonce or token, 4 length of a lease, then:
 --   check                                  seize        (takes the lease from any holder)
 --   take     5 a snapshot to ignore, or '' (takes it if it is free and there is no snapshot)
 --   renew                                  write        5 index, 6 chunk
---   publish  5 channel, 6 notice           abandon      5 channel, 6 notice
--- Reply {the caller's token or '', sN or '', age of the snapshot, 1 if cleared}
+--   publish  5 channel, 6 notice, 7 age    abandon      5 channel, 6 notice
+-- Reply {the caller's token or '', sN or '', age of the snapshot, `at` in microseconds or 0}
 
 local s, l, action, caller = 's' .. ARGV[1], 'l' .. ARGV[1], ARGV[2], ARGV[3]
 local fields = fetch('HMGET', s, l, 'at')
@@ -54,7 +54,7 @@ elseif mine and action == 'write' then
   extend_lease()
 elseif mine and action == 'publish' then
   local old, old_chunks = build, chunks
-  build, chunks, born = string.sub(token, 1, 16), written, digits(now)
+  build, chunks, born = string.sub(token, 1, 16), written, digits(now - ARGV[7])
   redis.call('HSET', key, s, build .. ' ' .. chunks .. ' ' .. born)
   redis.call('HDEL', key, l)
   redis.call('PERSIST', key)
@@ -66,4 +66,4 @@ end
 if action == 'publish' or action == 'abandon' then
   notices = {{ARGV[5], ARGV[6]}}
 end
-reply = {mine and token or '', build and (build .. ' ' .. chunks) or '', math.max(0, now - (born or now)), fields[3] and 1 or 0}
+reply = {mine and token or '', build and (build .. ' ' .. chunks) or '', math.max(0, now - (born or now)), math.floor((tonumber(fields[3]) or 0) * 1000)}

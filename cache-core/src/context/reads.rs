@@ -1,0 +1,123 @@
+//! What one load has read from other caches, and so what its value depends on.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::clock::Instant;
+use crate::key::Key;
+use crate::node::{Node, Witness};
+
+/// Past this many entries and tags, a value depends on whole caches instead, and stays in its
+/// process. So the work for each load is bounded, and memoised recursion stays linear.
+const MAX_WITNESSES: usize = 1000;
+
+/// Until when a value is fresh, and until when it may be served at all.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadlines {
+    pub(crate) fresh: Instant,
+    pub(crate) usable: Instant,
+}
+
+impl Deadlines {
+    pub(crate) const NONE: Self = Self { fresh: Instant::NEVER, usable: Instant::NEVER };
+
+    pub(crate) fn both(at: Instant) -> Self {
+        Self { fresh: at, usable: at }
+    }
+
+    pub(crate) fn min(self, other: Self) -> Self {
+        Self { fresh: self.fresh.min(other.fresh), usable: self.usable.min(other.usable) }
+    }
+}
+
+/// What one cached read adds besides its witnesses.
+pub(crate) struct Read<'a> {
+    pub(crate) cache: &'a Arc<str>,
+    pub(crate) deadlines: Deadlines,
+    /// When Redis last confirmed the value.
+    pub(crate) checked: Instant,
+    /// Whether it was loaded without Redis, so that it must be loaded again after `local_ttl`.
+    pub(crate) is_unchecked: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Reads {
+    pub(crate) witnesses: Vec<Witness>,
+    /// The addresses of their tags.
+    known: HashSet<usize, foldhash::fast::RandomState>,
+    /// How many of them are entries and named tags.
+    narrow: usize,
+    /// Whether they have given way to whole caches.
+    is_wide: bool,
+    /// Tags that the load has named itself.
+    pub(crate) late_tags: Vec<Key>,
+    pub(crate) deadlines: Deadlines,
+    /// The cache whose value goes stale first.
+    pub(crate) bounded_by: Option<Arc<str>>,
+    /// A cache that would not keep what it gave.
+    pub(crate) declined_by: Option<Arc<str>>,
+    pub(crate) checked: Instant,
+    pub(crate) is_unchecked: bool,
+}
+
+impl Default for Reads {
+    fn default() -> Self {
+        Self {
+            witnesses: Vec::new(),
+            known: HashSet::default(),
+            narrow: 0,
+            is_wide: false,
+            late_tags: Vec::new(),
+            deadlines: Deadlines::NONE,
+            bounded_by: None,
+            declined_by: None,
+            checked: Instant::NEVER,
+            is_unchecked: false,
+        }
+    }
+}
+
+impl Reads {
+    pub(crate) fn add_read(&mut self, read: &Read<'_>) {
+        if read.deadlines.fresh < self.deadlines.fresh {
+            self.bounded_by = Some(read.cache.clone());
+        }
+        self.deadlines = self.deadlines.min(read.deadlines);
+        self.checked = self.checked.min(read.checked);
+        self.is_unchecked |= read.is_unchecked;
+    }
+
+    /// Of two witnesses of one thing, the first stays: if they differ, it is the one that is wrong.
+    pub(crate) fn add_witness(&mut self, witness: Witness, node: &Node) {
+        let wide = witness.tag.target.widened();
+        let is_wide = wide.as_ref() == Some(&witness.tag.target);
+        if !self.is_wide
+            && (is_wide || self.narrow >= MAX_WITNESSES && wide.is_some() && !self.has(&witness))
+        {
+            self.is_wide = true;
+            self.known.clear();
+            for earlier in std::mem::take(&mut self.witnesses) {
+                self.add_witness(earlier, node);
+            }
+        }
+        let witness = match wide {
+            Some(wide) if self.is_wide && witness.tag.node == node.id => {
+                let tag = node.tags.get_wide(&wide);
+                // The wide tag is taken first, so an invalidation is seen in one of the two.
+                if witness.tag.is_alive() { Witness { tag, proof: None } } else { witness }
+            }
+            Some(_) => {
+                self.narrow += usize::from(!self.has(&witness));
+                witness
+            }
+            None => witness,
+        };
+        if self.known.insert(Arc::as_ptr(&witness.tag).addr()) {
+            self.witnesses.push(witness);
+        }
+    }
+
+    fn has(&self, witness: &Witness) -> bool {
+        self.known.contains(&Arc::as_ptr(&witness.tag).addr())
+    }
+}

@@ -1,0 +1,152 @@
+//! The heartbeat, which answers two questions about each master.
+//!
+//! **Has this node heard every notice?** A beat is published to the node's own channel. When it
+//! comes back, so has every notice that the master published before it.
+//!
+//! **Has the master lost writes?** Each beat also writes its time to a key, the node's mark. If the
+//! mark is later found older than it was written, so is everything else: the master was replaced by
+//! a replica that lagged, restarted from a file, or flushed.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Remote;
+use super::client::{Connection, Request, slot_of};
+use super::shard::Shard;
+use crate::RedisError;
+use crate::clock::Instant;
+
+/// The first byte of a beat, which no permit's notice has. Its shard's number and its time follow.
+const BEAT: u8 = 0;
+
+const SHORTEST_PERIOD: Duration = Duration::from_millis(50);
+const LONGEST_PERIOD: Duration = Duration::from_secs(1);
+
+/// A mark that has expired counts as lost, which is safe.
+const MARK_LIFE: Duration = Duration::from_secs(3600);
+
+/// The key of this node's mark on one master, and the last time that it is known to have held.
+pub(super) struct Mark {
+    key: String,
+    written: Option<Instant>,
+}
+
+impl Remote {
+    /// On a Cluster, the mark is in the master's lowest slot, which its successor takes over.
+    fn mark_slot(&self, shard: &Shard) -> Option<u16> {
+        if self.link.server.is_cluster() { self.link.first_slot(shard) } else { Some(0) }
+    }
+
+    /// `None` for a master without slots.
+    pub(super) fn mark_key(&self, shard: &Shard) -> Option<String> {
+        let slot = self.mark_slot(shard)?;
+        let new_mark = || {
+            let is_in_slot = |n: &u32| slot_of(itoa::Buffer::new().format(*n).as_bytes()) == slot;
+            Mark {
+                key: self.names.mark(self.node.id, (0..).find(is_in_slot).unwrap_or(0)),
+                written: None,
+            }
+        };
+        Some(self.marks.lock().entry(slot).or_insert_with(new_mark).key.clone())
+    }
+
+    /// Checks the mark and writes it anew. If it had gone back, what was lost goes into the outbox.
+    pub(super) async fn renew_mark(
+        &self,
+        shard: &Shard,
+        control: &Connection,
+    ) -> Result<(), RedisError> {
+        let Some((slot, key)) = self.mark_slot(shard).zip(self.mark_key(shard)) else {
+            return Ok(());
+        };
+        let written = self.marks.lock().get(&slot).and_then(|mark| mark.written);
+        // The loss is dealt with before the mark is overwritten, in case that write's reply never comes.
+        let found: Option<u64> =
+            control.send(&Request::command("HGET").arg(&key).arg("at"), false).await?;
+        let found = found.map_or(Instant::LONG_AGO, Instant::from_nanos);
+        if written.is_some_and(|written| found < written) {
+            tracing::warn!("Redis has lost writes; the invalidations among them are sent again");
+            self.outbox.resend_since(found);
+            self.node.note_gap();
+        }
+        let now = self.node.clock.now();
+        let set = Request::command("HSET").arg(&key).arg("at").arg(now.as_nanos());
+        let expire = Request::command("PEXPIRE").arg(&key).millis(MARK_LIFE);
+        let (set, _) =
+            tokio::join!(control.send::<()>(&set, false), control.send::<()>(&expire, false));
+        if let Some(mark) = self.marks.lock().get_mut(&slot) {
+            mark.written = Some(if set.is_ok() { now } else { found });
+        }
+        match set {
+            // Redis is out of memory, and the older mark stands.
+            Err(RedisError::Refused(_)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) async fn remove_marks(&self) {
+        let keys: Vec<_> = self.marks.lock().drain().map(|(_, mark)| mark.key).collect();
+        let remove = async |key| self.link.run::<()>(&Request::command("DEL").arg(key)).await;
+        futures::future::join_all(keys.into_iter().map(remove)).await;
+    }
+
+    /// Sends beats, until one fails for want of a connection.
+    pub(super) async fn beat(&self, shard: &Shard, control: &Connection) -> RedisError {
+        loop {
+            let (sent, news) = (self.node.clock.now(), self.outbox.remembered.notified());
+            let message =
+                [&[BEAT][..], &shard.number.to_be_bytes(), &sent.as_nanos().to_be_bytes()].concat();
+            let publish = Request::command("PUBLISH").arg(&self.inbox).arg(message);
+            let beat = async {
+                // A master that has lost writes must not first make the node's copies look proven.
+                self.renew_mark(shard, control).await?;
+                control.send::<()>(&publish, false).await
+            };
+            match beat.await {
+                Err(error) if !error.is_refusal() => return error,
+                Err(_) => self.link.doubted.notify_one(),
+                Ok(()) => shard.beats_sent.advance(sent),
+            }
+            let period =
+                (self.node.hearing.shortest_trust() / 3).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+            tokio::time::sleep(SHORTEST_PERIOD).await;
+            // A mark soon after an invalidation shows that it need not be sent again.
+            let _ = tokio::time::timeout(period - SHORTEST_PERIOD, news).await;
+        }
+    }
+
+    /// Takes a message from this node's own channel, if it is a beat. One that came over a Cluster's
+    /// bus from another master proves nothing, since the bus may have dropped what went before it.
+    pub(super) fn hear_beat(&self, shard: &Shard, message: &[u8]) -> bool {
+        let Some((&[number, sent], [])) = message.strip_prefix(&[BEAT]).map(<[u8]>::as_chunks)
+        else {
+            return false;
+        };
+        if number != shard.number.to_be_bytes() {
+            return true;
+        }
+        shard
+            .heard
+            .advance(Instant::from_nanos(u64::from_be_bytes(sent)).min(self.node.clock.now()));
+        let heard = self.link.shards().iter().map(|shard| shard.heard.get()).min();
+        self.node.hearing.advance(heard.unwrap_or(Instant::LONG_AGO));
+        true
+    }
+
+    /// Returns when the subscription is dead, though its socket may be open.
+    pub(super) async fn deafness(&self, shard: &Shard) {
+        // It is counted in short sleeps, so that a stall of this process uses up only one.
+        let (mut heard, mut silent_rounds) = (shard.heard.get(), 0);
+        let mut sent_by_then = Instant::LONG_AGO;
+        while silent_rounds < 4 {
+            tokio::time::sleep(LONGEST_PERIOD / 2).await;
+            let before = std::mem::replace(&mut heard, shard.heard.get());
+            let is_owed = std::mem::replace(&mut sent_by_then, shard.beats_sent.get()) > heard;
+            silent_rounds = if is_owed && heard == before { silent_rounds + 1 } else { 0 };
+        }
+    }
+
+    pub(crate) fn is_subscribed(&self) -> bool {
+        self.link.shards().iter().all(|shard| shard.subscribed.load(Relaxed))
+    }
+}

@@ -1,0 +1,139 @@
+//! Values without their type. The engine is compiled once, and knows a cache's type only through
+//! the [`Functions`] here.
+
+use std::any::{Any, TypeId};
+
+use crate::codec::Codec;
+
+/// What any cached value must be.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be cached, as it is not `Clone + Send + Sync + 'static`",
+    label = "each caller gets a clone of this",
+    note = "derive `Clone`, or return it in an `Arc`"
+)]
+pub trait Value: Clone + Send + Sync + 'static {}
+
+#[diagnostic::do_not_recommend]
+impl<V: Clone + Send + Sync + 'static> Value for V {}
+
+pub(crate) type Boxed = Box<dyn Any + Send + Sync>;
+
+macro_rules! erased {
+    ($($variant:ident($number:ty))*) => {
+        /// A value of any type. Counts, balances and flags need no allocation of their own.
+        pub struct Erased(Storage);
+
+        enum Storage {
+            Boxed(Boxed),
+            $($variant($number),)*
+        }
+
+        impl Erased {
+            #[inline(always)]
+            pub(crate) fn as_any(&self) -> &dyn Any {
+                match &self.0 {
+                    Storage::Boxed(boxed) => &**boxed,
+                    $(Storage::$variant(number) => number,)*
+                }
+            }
+
+            /// The value, if it is a `V`.
+            #[inline(always)]
+            pub fn get<V: 'static>(&self) -> Option<&V> {
+                $(if TypeId::of::<V>() == TypeId::of::<$number>() && let Storage::$variant(number) = &self.0 {
+                    return (number as &dyn Any).downcast_ref();
+                })*
+                let Storage::Boxed(boxed) = &self.0 else { return None };
+                boxed.downcast_ref()
+            }
+        }
+
+        /// How to copy a value of this type into an [`Erased`] without a box, if that can be done.
+        fn inline_copy(id: TypeId) -> Option<fn(&dyn Any) -> Option<Erased>> {
+            $(if id == TypeId::of::<$number>() {
+                return Some(|value| Some(Erased(Storage::$variant(*value.downcast_ref()?))));
+            })*
+            None
+        }
+    };
+}
+
+erased!(U64(u64) I64(i64) U32(u32) I32(i32) Bool(bool));
+
+impl std::fmt::Debug for Erased {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Erased").finish_non_exhaustive()
+    }
+}
+
+impl Erased {
+    fn boxed(value: Boxed) -> Self {
+        Self(Storage::Boxed(value))
+    }
+
+    /// Takes the value out, if it is a `V`.
+    pub fn into_value<V: Value>(self) -> Option<V> {
+        match self.0 {
+            Storage::Boxed(boxed) => boxed.downcast().ok().map(|value| *value),
+            _ => self.as_any().downcast_ref().cloned(),
+        }
+    }
+}
+
+/// All that the engine needs of a value's type.
+#[derive(Clone, Copy)]
+pub struct Functions {
+    type_id: TypeId,
+    /// Gives `None` for a value of another type.
+    pub(crate) copy: fn(&dyn Any) -> Option<Erased>,
+    pub(crate) is_none: fn(&dyn Any) -> bool,
+    size: usize,
+    /// Whether a value may own more than its `size`.
+    owns_more: bool,
+    /// Missing for `local` values.
+    pub(crate) codec: Option<Codec>,
+}
+
+impl Functions {
+    /// For values that stay in the process.
+    pub fn local<V: Value>(is_none: fn(&dyn Any) -> bool) -> Self {
+        fn copy<V: Value>(value: &dyn Any) -> Option<Erased> {
+            Some(Erased::boxed(Box::new(value.downcast_ref::<V>()?.clone())))
+        }
+
+        let type_id = TypeId::of::<V>();
+        let (size, owns_more) = (size_of::<V>(), std::mem::needs_drop::<V>());
+        Self {
+            type_id,
+            copy: inline_copy(type_id).unwrap_or(copy::<V>),
+            is_none,
+            size,
+            owns_more,
+            codec: None,
+        }
+    }
+
+    /// For values that go to Redis.
+    pub fn shared<V: Value + serde::Serialize + serde::de::DeserializeOwned>() -> Self {
+        fn is_none<V: Value + serde::Serialize>(value: &dyn Any) -> bool {
+            value.downcast_ref::<V>().and_then(crate::simple::as_simple)
+                == Some(crate::simple::Simple::None)
+        }
+
+        Self { codec: Some(Codec::new::<V>()), ..Self::local::<V>(is_none::<V>) }
+    }
+
+    /// A value that was decoded.
+    pub(crate) fn adopt(&self, value: Boxed) -> Erased {
+        inline_copy(self.type_id).and_then(|copy| copy(&*value)).unwrap_or(Erased::boxed(value))
+    }
+
+    /// About how many bytes a value takes.
+    #[inline]
+    pub(crate) fn measure(&self, value: &dyn Any) -> usize {
+        match &self.codec {
+            Some(codec) if self.owns_more => self.size.max(codec.measure(value)),
+            _ => self.size,
+        }
+    }
+}

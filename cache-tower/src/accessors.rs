@@ -1,0 +1,31 @@
+//! Tower's usual ways to the inner service.
+
+use crate::{BackendService, CacheService, ConcurrencyLimit, Protocol, RoutesService, Subject};
+
+macro_rules! accessors {
+    ($([$($generics:tt)*] $service:ty;)*) => {$(
+        impl<$($generics)*> $service {
+            /// The inner service.
+            pub fn get_ref(&self) -> &S {
+                &self.inner
+            }
+
+            /// The inner service, to change it.
+            pub fn get_mut(&mut self) -> &mut S {
+                &mut self.inner
+            }
+
+            /// Gives the inner service back.
+            pub fn into_inner(self) -> S {
+                self.inner
+            }
+        }
+    )*};
+}
+
+accessors! {
+    [S, P: Protocol] CacheService<S, P>;
+    [S, P: Subject] ConcurrencyLimit<S, P>;
+    [S] RoutesService<S>;
+    [S] BackendService<S>;
+}
