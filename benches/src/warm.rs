@@ -21,7 +21,7 @@ const LENGTH: Duration = Duration::from_secs(40);
 fn paced(ours: impl AsyncFn(u64), theirs: impl AsyncFn(u64)) -> [f64; 2] {
     block_on(async {
         futures::StreamExt::for_each_concurrent(futures::stream::iter(0..KEYS), 64, async |key| {
-            drop(tokio::join!(ours(key), theirs(key)))
+            futures::future::join(ours(key), theirs(key)).await.0
         })
         .await;
         let (mut keys, mut nanos, mut reads, began) =

@@ -46,6 +46,14 @@ macro_rules! erased {
                 let Storage::Boxed(boxed) = &self.0 else { return None };
                 boxed.downcast_ref()
             }
+
+            /// Takes the value out, if it is a `V`.
+            pub fn into_value<V: 'static>(self) -> Option<V> {
+                match self.0 {
+                    Storage::Boxed(boxed) => boxed.downcast().ok().map(|value| *value),
+                    $(Storage::$variant(number) => (&mut Some(number) as &mut dyn Any).downcast_mut::<Option<V>>()?.take(),)*
+                }
+            }
         }
 
         /// How to copy a value of this type into an [`Erased`] without a box, if that can be done.
@@ -69,14 +77,6 @@ impl std::fmt::Debug for Erased {
 impl Erased {
     fn boxed(value: Boxed) -> Self {
         Self(Storage::Boxed(value))
-    }
-
-    /// Takes the value out, if it is a `V`.
-    pub fn into_value<V: Value>(self) -> Option<V> {
-        match self.0 {
-            Storage::Boxed(boxed) => boxed.downcast().ok().map(|value| *value),
-            _ => self.as_any().downcast_ref().cloned(),
-        }
     }
 }
 

@@ -20,7 +20,7 @@ mod docs {
         )*};
     }
 
-    pages!(configuration grpc layers limiter macros operations preload redis strategies);
+    pages!(configuration dependencies grpc layers limiter macros operations preload redis strategies);
 
     #[doc = include_str!("../../README.md")]
     mod readme {}

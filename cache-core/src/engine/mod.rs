@@ -2,7 +2,7 @@
 //! once, and knows a value's type only through its [`Functions`].
 //!
 //! A hit ends in `hit`. Anything else goes through `read`: the caller joins the key's flight or leads
-//! a new one (`flight`), and `decide` says what it does next. A leader asks Redis (`shared`), and has
+//! a new one (`flight`), and `decide` says what it does while it must `wait`. A leader asks Redis (`shared`), and has
 //! either a value or a [`Ticket`] to load one (`ticket`), whose result `load` and `store` deal with.
 
 mod batch;
@@ -24,6 +24,7 @@ mod shared;
 mod soon;
 mod store;
 mod ticket;
+mod wait;
 mod watch;
 mod write;
 

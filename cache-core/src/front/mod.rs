@@ -90,7 +90,7 @@ struct Lent<'a, F, V, E> {
     stale_if: StaleIf<E>,
 }
 
-impl<F: Future<Output: Returns<V, Error = E>>, V: Value, E> Origin for Lent<'_, F, V, E> {
+impl<F: Future<Output: Returns<V, Error = E>>, V: 'static, E> Origin for Lent<'_, F, V, E> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.future.as_mut().poll(cx).map(|result| match result.into_result() {
             Ok(value) => *self.value = Some(value),
@@ -108,7 +108,7 @@ impl<F: Future<Output: Returns<V, Error = E>>, V: Value, E> Origin for Lent<'_, 
     }
 }
 
-impl<F: Future<Output: Returns<V, Error = E>>, V: Value, E> Future for Load<F, V, E> {
+impl<F: Future<Output: Returns<V, Error = E>>, V: 'static, E> Future for Load<F, V, E> {
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
@@ -170,7 +170,7 @@ impl<V> Miss<V> {
         on_timeout: Option<fn(WaitTimeout) -> R::Error>,
     ) -> impl Future<Output = R>
     where
-        V: Value,
+        V: 'static,
     {
         Box::pin(Load::<_, V, _> {
             driver: Driver::Beginning(self.0),

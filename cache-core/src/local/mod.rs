@@ -148,7 +148,8 @@ impl<T: Send + Sync + 'static> Table<T> {
         };
         order.push(resident.queue(), place, cost);
         self.map.insert(resident, item, guard);
-        if replaced.bytes >= HEAVY {
+        // The tables that a growing map has outgrown are heavy too.
+        if replaced.bytes >= HEAVY || evicted == 0 && order.len().is_multiple_of(1 << 14) {
             guard.flush();
         }
         evicted

@@ -32,7 +32,11 @@ impl Local {
 fn key(n: u64) -> Key {
     Key::encode(
         &(n / 2),
-        Some(&|identity| (n % 2 == 1).then(|| identity.write_u8(1)).unwrap_or(())),
+        Some(&|identity| {
+            if n % 2 == 1 {
+                identity.write_u8(1)
+            }
+        }),
     )
     .unwrap()
 }

@@ -31,6 +31,8 @@ const BELLS: u64 = 1024;
 /// have only on other nodes, and for loads that name the tag only when they end.
 pub(crate) const TAG_MEMORY: Duration = Duration::from_secs(600);
 
+type Listeners = HashMap<Topic, Vec<Weak<dyn Listener>>, foldhash::fast::RandomState>;
+
 pub(crate) struct Node {
     pub(crate) id: u64,
     pub(crate) clock: Clock,
@@ -46,7 +48,7 @@ pub(crate) struct Node {
     /// Until when a write to each target may still land, and the latest of those times.
     doubts: Recent,
     last_doubt: AtomicInstant,
-    listeners: RwLock<HashMap<Topic, Vec<Weak<dyn Listener>>, foldhash::fast::RandomState>>,
+    listeners: RwLock<Listeners>,
     /// Wake callers that wait for a lease. Keys share bells, so nobody has to register.
     bells: Box<[Notify]>,
 }

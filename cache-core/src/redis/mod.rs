@@ -44,6 +44,7 @@ pub(crate) use self::lease::{Address, Ending, Fill, Lease};
 use self::link::Link;
 pub(crate) use self::names::Names;
 use self::notices::Seen;
+#[cfg(feature = "redis")]
 pub use self::options::Credentials;
 pub(crate) use self::options::{ConnectOptions, Topology};
 use self::options::{Endpoint, SlotRange};

@@ -49,6 +49,7 @@ impl Retention {
 pub(crate) struct Outbox {
     state: Mutex<State>,
     len: AtomicUsize,
+    losses: AtomicUsize,
     clock: Clock,
     /// Rings when there may be something to send.
     pub(super) changed: Notify,
@@ -117,6 +118,7 @@ impl Outbox {
         Self {
             state: Mutex::default(),
             len: 0.into(),
+            losses: 0.into(),
             clock,
             changed: Notify::new(),
             remembered: Notify::new(),
@@ -181,7 +183,14 @@ impl Outbox {
                 state.retry(if is_complete { target } else { Target::Tag(TagId::All) }, retention);
             }
         });
+        self.losses.fetch_add(1, SeqCst);
         self.changed.notify_one();
+    }
+
+    /// How often Redis has been found to have lost writes. If it rises during a read, that may have
+    /// overtaken what is sent again.
+    pub(crate) fn losses(&self) -> usize {
+        self.losses.load(SeqCst)
     }
 
     /// Some of the retries that `can_send` accepts.

@@ -86,10 +86,10 @@ fn sibling_name(function: &ItemFn) -> Ident {
 }
 
 /// An expression that tells `cache-core` which function it is in.
-pub(crate) fn origin(function: &Function, name: Option<&LitStr>, is_cache: bool) -> TokenStream {
+pub(crate) fn origin(function: &Function, name: Option<&LitStr>, may_clash: bool) -> TokenStream {
     let (rt, function) = (runtime(Span::call_site()), text_of(&function.item.sig.ident));
     let name = name.map_or(quote!(None), |name| quote!(Some(#name)));
-    let register = is_cache.then(|| quote!(#rt::inventory::submit!(#rt::Registration(nested));));
+    let register = may_clash.then(|| quote!(#rt::inventory::submit!(#rt::Registration(nested));));
     quote!(({
         fn nested() -> #rt::Origin {
             #rt::Origin {

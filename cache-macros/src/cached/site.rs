@@ -39,7 +39,11 @@ impl Site {
         }
 
         let (name, backend) = (format_ident!("CACHED_SITE"), hidden("backend"));
-        let origin = origin(function, cached.given.value("name").map(string).transpose()?, true);
+        let given_name = cached.given.value("name").map(string).transpose()?;
+        // A method's own name has its type's in it, and so cannot clash.
+        let may_clash = given_name.is_some()
+            || find_word(&function.item.sig, &|word| word == "self" || word == "Self").is_none();
+        let origin = origin(function, given_name, may_clash);
         let policy = cached.policy(&value, function.output.span())?;
         let codec = quote_spanned!(at_result=> <#value as #rt_at_result::Portable>::FUNCTIONS());
         let comparison = quote!({

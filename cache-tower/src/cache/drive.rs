@@ -19,8 +19,11 @@ pub(crate) trait Exchange: Send + 'static {
     fn load(
         self,
         turn: Turn<Self::Value>,
-    ) -> impl Future<Output = (Result<Self::Response, Self::Error>, Loaded<Self::Value>)> + Send;
+    ) -> impl Future<Output = (Output<Self>, Loaded<Self::Value>)> + Send;
 }
+
+/// What the caller gets from the origin.
+type Output<X> = Result<<X as Exchange>::Response, <X as Exchange>::Error>;
 
 /// What the [`Ticket`]'s methods of these names say.
 pub(crate) struct Turn<V> {
@@ -47,7 +50,7 @@ pub(crate) enum Loaded<V> {
 pub(crate) enum Served<X: Exchange> {
     Cached(Hit<X::Value>),
     Origin {
-        output: Result<X::Response, X::Error>,
+        output: Output<X>,
         passed: bool,
         kept: Kept,
     },

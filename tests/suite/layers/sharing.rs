@@ -90,7 +90,7 @@ async fn callers_with_cookies_neither_share_a_load_nor_queue_for_one() {
         async move {
             match run {
                 1 => tokio::time::sleep(ms(100)).await,
-                _ => drop(everyone.wait().await),
+                _ => _ = everyone.wait().await,
             }
             request.headers()["cookie"].as_bytes().to_vec()
         }
