@@ -31,6 +31,15 @@ pub async fn get(cache: &Cache<u64, u64>, id: u64) -> u64 {
     value
 }
 
+/// Reads the key, and says whether that ran the loader.
+pub async fn loads(cache: &Cache<u64, u64>, id: u64) -> bool {
+    let mut loaded = false;
+    let _ = cache
+        .get_or_load(&id, || ready(Ok::<_, ()>(std::mem::replace(&mut loaded, true).into())))
+        .await;
+    loaded
+}
+
 /// The share of a skewed sequence, with a scan after every 20,000 reads, for which `read` loads.
 fn missed(read: impl AsyncFn(u64) -> bool) -> f64 {
     let scan = |at: u64| {
@@ -53,15 +62,7 @@ pub fn rows(table: &mut Table) {
     table.add("Miss ratio, skewed keys with scans", || {
         Row::ours(|| {
             let cache = ours(CAPACITY);
-            missed(async |key| {
-                let mut loaded = false;
-                let _ = cache
-                    .get_or_load(&key, || {
-                        ready(Ok::<_, ()>(std::mem::replace(&mut loaded, true).into()))
-                    })
-                    .await;
-                loaded
-            })
+            missed(async |key| loads(&cache, key).await)
         })
         .peer("moka", || {
             let cache = moka(CAPACITY);

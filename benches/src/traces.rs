@@ -1,6 +1,5 @@
 //! Replays real workloads: each `NAME.txt.xz` in the folder `TRACES`, with one decimal key a line.
 
-use std::future::ready;
 use std::time::{Duration, Instant};
 
 use crate::measure::{HOUR, block_on, elapsed};
@@ -61,15 +60,7 @@ fn replay(keys: &[u64], read: impl AsyncFn(u64) -> bool) -> [f64; 2] {
 fn row(keys: &'static [u64], capacity: u64, figure: usize) -> Row {
     Row::ours(move || {
         let cache = churn::ours(capacity);
-        replay(keys, async |key| {
-            let mut loaded = false;
-            let _ = cache
-                .get_or_load(&key, || {
-                    ready(Ok::<_, ()>(std::mem::replace(&mut loaded, true).into()))
-                })
-                .await;
-            loaded
-        })[figure]
+        replay(keys, async |key| churn::loads(&cache, key).await)[figure]
     })
     .peer("quick_cache", move || {
         let cache = Quick::new(capacity);

@@ -1,5 +1,6 @@
 //! What caches, limiters and preloaded data need from their backend.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -35,6 +36,7 @@ pub(crate) struct Hub {
     /// What the backend does each second. It is told whether the caches have just been swept.
     pub(crate) chores: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
     has_housekeeper: AtomicBool,
+    repeating: parking_lot::Mutex<HashMap<Target, Arc<()>>>,
 }
 
 impl Hub {
@@ -48,6 +50,7 @@ impl Hub {
             max_value_size,
             chores: OnceLock::new(),
             has_housekeeper: false.into(),
+            repeating: Default::default(),
         }
     }
 
@@ -80,11 +83,16 @@ impl Hub {
 
     /// Preloaded data has no lifetime to shorten, so it is cleared again each second.
     fn repeat_while_in_doubt(self: &Arc<Self>, target: Target, memory: Duration) {
-        let hub = Arc::downgrade(self);
+        let (hub, running) = (Arc::downgrade(self), Arc::new(()));
+        // A later write's task takes the place of an earlier one's.
+        let is_latest = Arc::downgrade(&running);
+        self.repeating.lock().insert(target.clone(), running);
         self.carried.spawn(Box::pin(async move {
             for _ in 0..DOUBT.as_secs() {
                 tokio::time::sleep(TICK).await;
-                let Some(hub) = hub.upgrade() else { return };
+                let Some(hub) = hub.upgrade().filter(|_| is_latest.strong_count() > 0) else {
+                    return;
+                };
                 hub.invalidate(target.clone(), memory, Write::Done);
             }
         }));

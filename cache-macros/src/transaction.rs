@@ -23,10 +23,10 @@ impl VisitMut for Find {
         let name = segment.ident.to_string();
         // The lifetime tells a database's transaction from a user's own type of that name.
         let has_lifetime = matches!(&segment.arguments, PathArguments::AngleBracketed(arguments) if matches!(arguments.args.first(), Some(GenericArgument::Lifetime(_))));
-        if name == "DatabaseTransaction"
-            || has_lifetime && ["Transaction", "Tx", "Txn"].iter().any(|end| name.ends_with(end))
-        {
+        if name == "DatabaseTransaction" || has_lifetime && name.ends_with("Transaction") {
             self.transaction = Some(segment.ident.clone());
+        } else if has_lifetime && (name.ends_with("Tx") || name.ends_with("Txn")) {
+            self.connection = Some(segment.ident.clone());
         }
         visit_mut::visit_path_segment_mut(self, segment);
     }
@@ -37,9 +37,9 @@ impl VisitMut for Find {
         {
             let name = last.ident.to_string();
             let is_connection = match reference.mutability {
-                Some(_) => {
-                    ["Connection", "Conn", "Tx", "Txn"].iter().any(|end| name.ends_with(end))
-                }
+                Some(_) => ["Connection", "Conn", "Transaction", "Tx", "Txn"]
+                    .iter()
+                    .any(|end| name.ends_with(end)),
                 None => name == "Connection",
             };
             self.connection = self.connection.take().or(is_connection.then(|| last.ident.clone()));

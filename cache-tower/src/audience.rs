@@ -125,7 +125,8 @@ impl Audience {
                 readers: [one.readers, other.readers].concat(),
                 headers: [one.headers, other.headers].concat(),
                 cookies: [one.cookies, other.cookies].concat(),
-                is_computed: one.is_computed || other.is_computed,
+                is_computed: (one.is_computed || other.is_computed)
+                    && !(one.is_public || other.is_public),
                 is_public: one.is_public || other.is_public,
             }),
         }
@@ -164,7 +165,7 @@ impl Identity {
 
     /// Whether it is read from this header.
     pub(crate) fn names(&self, header: &HeaderName) -> bool {
-        self.headers.contains(header) || header == COOKIE && !self.cookies.is_empty()
+        self.headers.contains(header)
     }
 
     /// Whether the credential in this header is a part of it.
@@ -173,24 +174,26 @@ impl Identity {
         self.is_computed || self.headers.contains(header)
     }
 
-    /// Whether it is read from cookies, and none of the others is called what credentials are called.
+    /// Whether no cookie in this header could name a caller that the audience does not tell apart.
+    /// Browsers send many that name nobody, so this goes by what they are called.
     pub(crate) fn covers_cookies(&self, header: &HeaderValue) -> bool {
-        const WORDS: [&str; 9] =
-            ["sess", "sid", "auth", "token", "jwt", "login", "user", "key", "remember"];
-        let is_credential =
-            |name: &str| name == "id" || WORDS.iter().any(|word| name.contains(word));
-        let is_harmless = |name: &str| {
-            self.cookies.iter().any(|own| own == name) || !is_credential(&name.to_ascii_lowercase())
+        const SESSIONS: [&str; 5] = ["sess", "auth", "token", "jwt", "login"];
+        const SUSPECTS: [&str; 5] = ["id", "user", "key", "remember", "cookie"];
+        let has = |words: [&str; 5], name: &str| {
+            words.iter().any(|word| name.to_ascii_lowercase().contains(word))
         };
-        let has_own_credential =
-            self.cookies.iter().any(|own| is_credential(&own.to_ascii_lowercase()));
+        let is_a_session =
+            !self.is_public && self.cookies.iter().any(|own| has(SESSIONS, own) || own == "sid");
+        let is_harmless = |name: &str| {
+            self.cookies.iter().any(|own| own == name)
+                || !(self.is_public || has(SESSIONS, name) || has(SUSPECTS, name))
+        };
         let text = String::from_utf8_lossy(header.as_bytes());
-        !self.cookies.is_empty()
-            && (has_own_credential
-                || !self.is_public
-                    && cookie::Cookie::split_parse(&*text)
-                        .flatten()
-                        .all(|cookie| is_harmless(cookie.name())))
+        is_a_session
+            || !self.cookies.is_empty()
+                && cookie::Cookie::split_parse(&*text)
+                    .flatten()
+                    .all(|cookie| is_harmless(cookie.name()))
     }
 
     pub(crate) fn of(&self, request: &Parts) -> Option<Digest> {

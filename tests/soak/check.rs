@@ -143,7 +143,20 @@ impl<'a> Checker<'a> {
                         let failed = loads.iter().any(|load| {
                             load.ending == Ending::Error && (from..to).contains(&load.during.end)
                         });
-                        !(invalidated || failed || self.is_troubled(from, to))
+                        // A node that has seen two loads fail, and none succeed since, waits for no other.
+                        let has_given_up = |node: usize| {
+                            let earlier =
+                                loads[..=at].iter().rev().filter(|load| load.during.end < to);
+                            let since = earlier.take_while(|load| {
+                                (load.node, load.ending) != (node, Ending::Value)
+                            });
+                            since.filter(|load| load.ending == Ending::Error).count() >= 2
+                        };
+                        !(invalidated
+                            || failed
+                            || has_given_up(first.node)
+                            || has_given_up(second.node)
+                            || self.is_troubled(from, to))
                     });
                 self.require(
                     2,

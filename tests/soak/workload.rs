@@ -13,7 +13,6 @@ use crate::faults::Servers;
 use crate::history::*;
 use crate::ms;
 
-const CLIENTS: usize = 5;
 const TAGS: u64 = 4;
 const LEASE: Duration = ms(300);
 
@@ -52,7 +51,7 @@ pub async fn round(seed: u64, is_cluster: bool) -> History {
     });
     let mut tasks = vec![tokio::spawn(monitor(recorder.clone(), nodes.clone()))];
     tasks.extend(warm.into_iter().map(|cache| tokio::spawn(stay_warm(recorder.clone(), cache))));
-    for at in 0..NODES * CLIENTS {
+    for at in 0..NODES * crate::setting("SOAK_CLIENTS").unwrap_or(5) as usize {
         tasks.push(tokio::spawn(Client::new(&recorder, &nodes, at % NODES).run(rng.fork())));
     }
 

@@ -141,7 +141,7 @@ pub(crate) fn note_declined(cache: &Arc<str>) {
 /// ```
 pub fn tag(tag: impl AsRef<str>) {
     if let Some(collector) = collector() {
-        collector.lock().late_tags.push(Key::of_text(tag.as_ref()));
+        collector.lock().late_tags.insert(Key::of_text(tag.as_ref()));
     }
 }
 
@@ -184,9 +184,10 @@ pub fn tracked<F: Future>(future: F) -> impl Future<Output = F::Output> {
     async move {
         let mut future = pin!(future);
         let poll = |cx: &mut std::task::Context<'_>| match &mut frame {
-            Some(frame) => {
-                frame.during(mode.with(Mode::TRACKED, true), || future.as_mut().poll(cx))
-            }
+            Some(frame) => frame.during(
+                mode.with(Mode::FRESH, mode.has(Mode::FRESH) || Mode::current().has(Mode::FRESH)),
+                || future.as_mut().poll(cx),
+            ),
             None => future.as_mut().poll(cx),
         };
         std::future::poll_fn(poll).await

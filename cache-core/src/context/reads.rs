@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::clock::Instant;
-use crate::key::Key;
+use crate::key::{Key, Prehashed};
 use crate::node::{Node, Witness};
 
 /// Past this many entries and tags, a value depends on whole caches instead, and stays in its
@@ -50,7 +50,7 @@ pub(crate) struct Reads {
     /// Whether they have given way to whole caches.
     is_wide: bool,
     /// Tags that the load has named itself.
-    pub(crate) late_tags: Vec<Key>,
+    pub(crate) late_tags: HashSet<Key, Prehashed>,
     pub(crate) deadlines: Deadlines,
     /// The cache whose value goes stale first.
     pub(crate) bounded_by: Option<Arc<str>>,
@@ -67,7 +67,7 @@ impl Default for Reads {
             known: HashSet::default(),
             narrow: 0,
             is_wide: false,
-            late_tags: Vec::new(),
+            late_tags: HashSet::default(),
             deadlines: Deadlines::NONE,
             bounded_by: None,
             declined_by: None,
@@ -94,11 +94,7 @@ impl Reads {
         if !self.is_wide
             && (is_wide || self.narrow >= MAX_WITNESSES && wide.is_some() && !self.has(&witness))
         {
-            self.is_wide = true;
-            self.known.clear();
-            for earlier in std::mem::take(&mut self.witnesses) {
-                self.add_witness(earlier, node);
-            }
+            self.widen(node);
         }
         let witness = match wide {
             Some(wide) if self.is_wide && witness.tag.node == node.id => {
@@ -114,6 +110,15 @@ impl Reads {
         };
         if self.known.insert(Arc::as_ptr(&witness.tag).addr()) {
             self.witnesses.push(witness);
+        }
+    }
+
+    /// Gives up the entries and tags for their whole caches.
+    pub(crate) fn widen(&mut self, node: &Node) {
+        self.is_wide = true;
+        self.known.clear();
+        for earlier in std::mem::take(&mut self.witnesses) {
+            self.add_witness(earlier, node);
         }
     }
 

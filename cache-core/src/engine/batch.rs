@@ -20,6 +20,9 @@ use crate::value::Erased;
 /// How many keys talk to Redis at once. Each one's timeout starts when its turn comes.
 const AT_ONCE: usize = MAX_IN_FLIGHT / 4;
 
+/// Each key of a round depends on all that its loader read and named, so the work is their product.
+const MAX_DEPENDENCIES: usize = 250_000;
+
 pub(crate) struct Batch {
     engine: Arc<Engine>,
     /// By the position of their calls.
@@ -204,6 +207,7 @@ impl Round {
         self,
         value: &(dyn Fn(usize) -> &'a (dyn Any + Sync) + Sync),
     ) -> BoxFuture<'static, ()> {
+        self.bound_reads();
         let shared = self
             .tickets
             .get(self.speaker)
@@ -216,6 +220,23 @@ impl Round {
         };
         let fills: Vec<_> = self.tickets.into_iter().enumerate().map(fill).collect();
         Box::pin(stream::iter(fills).for_each_concurrent(AT_ONCE, |filling| filling.map(drop)))
+    }
+
+    fn bound_reads(&self) {
+        let Some(speaker) = self.tickets.get(self.speaker) else { return };
+        let Some(mut reads) = speaker.frame.collector.as_ref().map(|reads| reads.lock()) else {
+            return;
+        };
+        let (engine, most) = (speaker.engine(), (MAX_DEPENDENCIES / self.tickets.len()).max(8));
+        if reads.witnesses.len() > most {
+            reads.widen(&engine.node);
+        }
+        if reads.late_tags.len() > most {
+            (reads.late_tags, reads.declined_by) = (Default::default(), Some(engine.name.clone()));
+            engine.note_unencodable(&crate::Error::Value(
+                "its batch names too many tags; use `tags_from`".into(),
+            ));
+        }
     }
 
     /// Gives an expired value for each key, if every key has one that may stand in.

@@ -85,8 +85,10 @@ impl Waiters {
     pub(super) fn bequeath(&self, load: BoxFuture<'static, ()>) {
         let mut room = self.room.lock();
         if room.present > 0 && self.outcome.get().is_none() {
-            room.orphan = Some(load);
+            let earlier = room.orphan.replace(load);
             drop(room);
+            // Dropping a load takes the engine's lock, which comes before the room's.
+            drop(earlier);
             self.changed.notify_waiters();
         } else {
             drop(room);

@@ -178,7 +178,7 @@ impl Load {
         let mut late_tags = Vec::new();
         if let Some(reads) = &mut draft.reads {
             late_tags.extend(
-                reads.late_tags.drain(..).map(|tag| node.tags.get(&Target::Tag(TagId::Named(tag)))),
+                reads.late_tags.drain().map(|tag| node.tags.get(&Target::Tag(TagId::Named(tag)))),
             );
             if reads.witnesses.iter().any(|witness| witness.tag.node != node.id) {
                 // This node cannot tell whether another backend still hears its notices.

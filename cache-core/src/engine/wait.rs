@@ -27,11 +27,9 @@ impl Drop for Joined {
     fn drop(&mut self) {
         let mut room = self.waiters.room.lock();
         room.present -= 1;
-        let load = self.adopted.take().or_else(|| room.orphan.take());
+        let loads = [room.orphan.take(), self.adopted.take()];
         drop(room);
-        if let Some(load) = load {
-            self.waiters.bequeath(load);
-        }
+        loads.into_iter().flatten().for_each(|load| self.waiters.bequeath(load));
     }
 }
 
@@ -183,7 +181,7 @@ impl Reader {
                     (hit.source, hit.stale) = (Source::Load, false);
                 }
                 lead.end(
-                    |_, _| {},
+                    |state, _| state.marks.remove(&flight.key),
                     || engine.clone_hit(&hit).map_or(Ended::Abandoned, Ended::Value),
                 );
                 return self.serve(engine, hit);

@@ -63,6 +63,8 @@ impl Engine {
                 Start { now, is_refresh: false, failure_streak: 0 },
             )
         };
+        // A load around a read may have taken the entry's tag since, for a flight that is now void.
+        self.node.kill(&Target::Entry(self.name.clone(), key.address()));
         let (engine, mut load) = (self.clone(), Load::new(lead, None, now, now));
         Box::pin(async move {
             let mut confirmation = Ok(());

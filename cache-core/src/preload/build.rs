@@ -31,6 +31,8 @@ pub(crate) struct Build<V: Value> {
     replaces: Option<u64>,
     slot: usize,
     cleared_at: u64,
+    /// How many clears this node had heard of when the build began.
+    clears: u64,
 }
 
 impl<V: Value> Preload<V> {
@@ -55,6 +57,7 @@ impl<V: Value> Preload<V> {
     /// The snapshot. If no node has one, one caller in the fleet runs `load`.
     pub(crate) async fn get<R: Returns<V>>(self: &Arc<Self>, load: impl Future<Output = R>) -> R {
         let failures = self.state.lock().failures;
+        let clears = self.state.lock().clears;
         let (mut outcome, mut reason) = (Outcome::SharedHit, "fresh");
         let build = loop {
             let changed = self.changed.notified();
@@ -62,6 +65,12 @@ impl<V: Value> Preload<V> {
             if let Some(loaded) = self.current().and_then(|_| self.witnessed()) {
                 self.stats.record(&self.name, outcome, reason);
                 return R::from_result(Ok(V::clone(&loaded.value)));
+            }
+            let overtaken = self.overtaken.lock().clone().filter(|(before, _)| clears <= *before);
+            if let Some((_, value)) = overtaken.filter(|_| outcome == Outcome::Wait) {
+                self.stats.record(&self.name, outcome, reason);
+                crate::context::note_declined(&self.name);
+                return R::from_result(Ok(V::clone(&value)));
             }
             if self.state.lock().failures >= failures + MAX_FAILURES as usize {
                 self.stats.record(&self.name, Outcome::Pass, "loads_failing");
@@ -154,6 +163,7 @@ impl<V: Value> Preload<V> {
                 in_redis: false,
                 replaces: self.version(),
                 slot: state.slot,
+                clears: state.clears,
                 cleared_at: state.last_clear.map_or(0, |(at, _)| at),
             }
         })
@@ -192,7 +202,11 @@ impl<V: Value> Build<V> {
     async fn publish_or_keep(mut self, value: V) {
         let value = Arc::new(value);
         match self.send(value.clone(), None).await {
-            Ok(()) | Err(Error::Superseded) => {}
+            Ok(()) => {}
+            Err(Error::Superseded) if self.preload.current().is_none() => {
+                *self.preload.overtaken.lock() = Some((self.clears, value))
+            }
+            Err(Error::Superseded) => {}
             Err(error) => {
                 let cache = &*self.preload.name;
                 if !matches!(error, Error::Value(_)) {

@@ -48,6 +48,9 @@ pub struct Preload<V> {
     /// As the code has it, and with the config file's change.
     local_ttl: (Duration, Mutex<Duration>),
     state: Mutex<State>,
+    /// The value of a first load that a clear overtook, and how many clears there had been before that
+    /// load. It is good for those who were waiting by then.
+    overtaken: Mutex<Option<(u64, Arc<V>)>>,
     /// Held while this node's snapshot is compared with Redis's. It says when that last began.
     syncing: tokio::sync::Mutex<Instant>,
     /// Wakes those who wait for a first load.
@@ -109,6 +112,7 @@ impl<V: Value> Preload<V> {
             local_ttl: (local_ttl, Mutex::new(local_ttl)),
             fault: settings.err(),
             state: Mutex::default(),
+            overtaken: Mutex::default(),
             syncing: Instant::LONG_AGO.into(),
             changed: Notify::new(),
             news: Arc::default(),
@@ -196,6 +200,7 @@ impl<V: Value> Preload<V> {
             self.hub.node.kill(&Target::Preload(self.name.clone()));
         }
         if arrived {
+            drop(self.overtaken.lock().take());
             self.changed.notify_waiters();
         }
         // Freeing millions of elements takes a while.

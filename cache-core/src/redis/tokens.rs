@@ -73,11 +73,11 @@ impl Remote {
         }
         let key: Arc<str> = self.names.of(&tag.target).into();
         if let Some(outage) = self.link.outage_at(&key) {
-            // Nothing can be invalidated on a master that is down, so its tokens stay as they were.
+            // Nothing can be invalidated on a master that is dead, so its tokens stay as they were.
             // Otherwise every read on a Cluster would need the masters that have the common ones.
-            let known = tag
-                .token()
-                .filter(|_| need.trusts_notices && tag.is_alive() && self.hears_any_master());
+            // One that is only silent may be answering other nodes.
+            let is_dead = matches!(outage, RedisError::Unreachable(_)) && self.hears_any_master();
+            let known = tag.token().filter(|_| need.trusts_notices && tag.is_alive() && is_dead);
             return known
                 .map(|token| Token { checked: self.node.clock.now(), ..token })
                 .ok_or(outage);

@@ -11,6 +11,11 @@ pub(crate) trait Exchange: Send + 'static {
     type Response: Send + 'static;
     type Error: Send + 'static;
 
+    /// Whether it is still for the same key in the background, where a task-local may be missing.
+    fn is_unchanged(&self) -> bool {
+        true
+    }
+
     /// Whether it has a use for [`Turn::expired`].
     fn revalidates(&self) -> bool {
         false
@@ -69,7 +74,11 @@ pub(crate) async fn drive<X: Exchange>(
         Step::Stale(hit, refresh) if let Some(hit) = hit.typed() => {
             // The caller has its answer, so its request is free to become the refresh.
             refresh.spawn(Box::new(|ticket| {
-                Box::pin(async { drop(settle(ticket, exchange, |_| false).await) })
+                Box::pin(async {
+                    if exchange.is_unchanged() {
+                        drop(settle(ticket, exchange, |_| false).await)
+                    }
+                })
             }));
             return Served::Cached(hit);
         }

@@ -60,17 +60,23 @@ impl Place {
     pub(crate) fn partition(&self, backend: &Backend, cache: &str) -> Partition {
         let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
         let Made { places, owners } = made.entry(self.source).or_default();
-        let earlier =
-            places.iter().filter_map(Weak::upgrade).take_while(|place| place.id != self.id);
-        let rank = earlier.filter(|place| place.binding.may_be(backend)).count();
+        let twins: Vec<_> = places
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|place| place.binding.may_be(backend))
+            .collect();
+        let rank = twins.iter().take_while(|place| place.id != self.id).count();
+        // Clients are made in any order, as for each tenant in a map. Only routers have a fixed one.
+        let is_ranked = twins.len() == 1 || !cache.ends_with(":*");
         // One that takes the rank of a dropped layer may be another on other nodes, so it shares with none.
         let is_first =
             *owners.entry((Console(backend.clone()).node(), cache.into(), rank)).or_insert(self.id)
                 == self.id;
         let source = (&*PROGRAM, self.source.file(), self.source.line(), self.source.column());
         Partition {
-            id: digest(&(source, rank, (!is_first).then_some(self.id)), None).unwrap_or_default(),
-            adopts: is_first,
+            id: digest(&(source, rank, (!(is_first && is_ranked)).then_some(self.id)), None)
+                .unwrap_or_default(),
+            adopts: is_first && is_ranked,
         }
     }
 }

@@ -178,12 +178,8 @@ where
                 }
                 None => (bound.engine.pass(), Caller::PASSING),
             };
-            let exchange = Unary {
-                bound: bound.clone(),
-                inner,
-                request: Request::from_parts(head, R::replay(body)),
-                caller,
-            };
+            let exchange =
+                Unary { bound: bound.clone(), inner, request: (head, R::replay(body)), caller };
             answer(drive(step, exchange, |_| true).await, true, |kept, age| {
                 bound.protocol.rules.restore(kept, replay(kept, age))
             })
@@ -195,7 +191,7 @@ where
 struct Unary<S, R> {
     bound: Arc<Bound<Grpc>>,
     inner: S,
-    request: Request<R>,
+    request: (Parts, R),
     caller: Caller,
 }
 
@@ -209,11 +205,16 @@ where
     type Response = Response<CacheBody<B>>;
     type Error = S::Error;
 
+    fn is_unchanged(&self) -> bool {
+        self.bound.protocol.rules.is_from(&self.request.0, self.caller)
+    }
+
     async fn load(
         self,
         turn: Turn<CachedResponse>,
     ) -> (Result<Self::Response, S::Error>, Loaded<CachedResponse>) {
-        let Self { bound, inner, mut request, caller } = self;
+        let Self { bound, inner, request: (head, body), caller } = self;
+        let mut request = Request::from_parts(head, body);
         let grpc = &bound.protocol;
         if grpc.rules.reads_body && !turn.is_uncached {
             request.headers_mut().remove(ACCEPT_ENCODING);

@@ -16,7 +16,7 @@ use crate::{CacheBody, CachedResponse};
 pub(super) struct Fetch<S, R> {
     pub(super) bound: Arc<Bound<Http>>,
     pub(super) inner: S,
-    pub(super) request: Request<R>,
+    pub(super) request: (http::request::Parts, R),
     /// As the client sent them.
     pub(super) headers: Arc<HeaderMap>,
     pub(super) caller: Caller,
@@ -32,6 +32,10 @@ where
     type Response = Response<CacheBody<B>>;
     type Error = S::Error;
 
+    fn is_unchanged(&self) -> bool {
+        self.bound.protocol.rules.is_from(&self.request.0, self.caller)
+    }
+
     fn revalidates(&self) -> bool {
         self.bound.protocol.keeps == Keeps::Rfc
     }
@@ -40,7 +44,8 @@ where
         self,
         turn: Turn<CachedResponse>,
     ) -> (Result<Self::Response, S::Error>, Loaded<CachedResponse>) {
-        let Self { bound, inner, mut request, headers, caller } = self;
+        let Self { bound, inner, request: (head, body), headers, caller } = self;
+        let mut request = Request::from_parts(head, body);
         let http = &bound.protocol;
         if !turn.is_pass {
             bound.note_loading(request.extensions_mut());

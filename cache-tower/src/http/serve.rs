@@ -137,7 +137,7 @@ where
     let fetch = Fetch {
         bound: bound.clone(),
         inner,
-        request: Request::from_parts(head, body),
+        request: (head, body),
         headers: headers.clone(),
         caller,
     };

@@ -123,6 +123,10 @@ impl Rules {
         }
     }
 
+    pub(crate) fn is_from(&self, request: &Parts, caller: Caller) -> bool {
+        self.who(request, request.headers.contains_key(AUTHORIZATION)) == Some(caller.who)
+    }
+
     pub(crate) fn caller(&self, request: &Parts, who: Who) -> Caller {
         let is_outside = |(name, value): (&HeaderName, &http::HeaderValue)| {
             let is_credential = name != AUTHORIZATION

@@ -275,3 +275,17 @@ async fn memoised_recursion_has_bounded_dependencies() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_batch_that_names_too_many_tags_is_not_kept_without_them() {
+    let cache = Backend::memory().cache::<u64, Option<u64>>("rows", Policy::ttl(MINUTE));
+    for (size, entries) in [(5000, 0), (100, 100)] {
+        let load = async |ids: Vec<u64>| {
+            Ok::<HashMap<_, _>, ()>(
+                ids.into_iter().inspect(|id| tag(id.to_string())).map(|id| (id, id)).collect(),
+            )
+        };
+        promptly(cache.get_many_or_load(&Vec::from_iter(size..2 * size), load)).await.unwrap();
+        assert_eq!(cache.stats().entries, entries);
+    }
+}

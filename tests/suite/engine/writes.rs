@@ -126,3 +126,25 @@ async fn the_default_quota_does_not_overspend() {
     }
     assert_eq!(balance, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn preloaded_data_that_is_slow_to_load_serves_while_a_write_is_in_doubt() {
+    #[cached(strategy = "preload")]
+    async fn table() -> u8 {
+        tokio::time::sleep(ms(2500)).await;
+        7
+    }
+
+    #[invalidates(table_cache(), clear)]
+    async fn update() -> Loaded {
+        Err(Failure::Timeout)
+    }
+
+    let calls = async {
+        update().await.unwrap_err();
+        tokio::time::timeout(secs(6), futures::future::join_all((0..10).map(|_| table())))
+            .await
+            .unwrap()
+    };
+    assert_eq!(Backend::for_tests().scope(calls).await, [7; 10]);
+}

@@ -176,3 +176,45 @@ on_redis! {
         assert_eq!([client_with_key(&node, "a").await, client_with_key(&node, "b").await], ["a", "b"]);
     }
 }
+
+#[tokio::test]
+async fn dividing_a_public_audience_covers_no_credential() {
+    let (language, everyone) = (("accept-language", "en"), || Audience::from_fn(|_| Some(1)));
+    let audience = Audience::Public.and(Audience::header(language.0)).and(everyone());
+    assert_eq!(
+        answers(numbered(&[]).layer(cache(audience)), &[&[language, ALICE], &[language]]).await,
+        ["1", "2"]
+    );
+
+    let [alice, anyone] =
+        [[("cookie", "user_lang=en; session=alice")], [("cookie", "user_lang=en")]];
+    let route = numbered(&[]).layer(cache(Audience::Public.and(Audience::cookie("user_lang"))));
+    assert_eq!(answers(route, &[&alice, &anyone, &anyone]).await, ["1", "2", "2"]);
+
+    let route = numbered(PRIVATE).layer(cache(Audience::cookie("shop")));
+    assert_eq!(
+        answers(route, &[&[("cookie", "shop=a; u=1")], &[("cookie", "shop=a; u=2")]]).await,
+        ["1", "2"]
+    );
+}
+
+#[tokio::test]
+async fn a_refresh_whose_audience_would_differ_is_dropped() {
+    tokio::task_local!(static TENANT: u8);
+
+    let tenant = || TENANT.try_with(|tenant| *tenant).ok();
+    let layer =
+        CacheLayer::http(Audience::from_fn(move |_| tenant()), Policy::refresh(ms(1), MINUTE))
+            .backend(Backend::memory());
+    let enter = axum::middleware::from_fn(async |request, next: axum::middleware::Next| {
+        TENANT.scope(7, next.run(request)).await
+    });
+    let site = Site::of(
+        any(async move || format!("{:?}", tenant())).layer::<_, Infallible>(layer).layer(enter),
+    )
+    .await;
+    for _ in 0..3 {
+        assert_eq!(site.text("/", &[]).await, "Some(7)");
+        tokio::time::sleep(ms(20)).await;
+    }
+}

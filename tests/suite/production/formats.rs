@@ -30,8 +30,14 @@ fn users(node: &Backend) -> Cache<(String, u32), User> {
 }
 
 async fn page(node: &Backend, body: &'static str) -> bytes::Bytes {
+    page_of(node, body, Some("pages")).await
+}
+
+/// Since format 2, what an unnamed layer stores is only for the program that stored it.
+async fn page_of(node: &Backend, body: &'static str, name: Option<&str>) -> bytes::Bytes {
     let layer = CacheLayer::http(Audience::header("x-user"), Policy::ttl(HOUR).jitter(0.0))
         .backend(node.clone());
+    let layer = name.into_iter().fold(layer, CacheLayer::name);
     let origin = tower::service_fn(move |_| {
         std::future::ready(
             http::Response::builder().header("vary", "accept").body(Body::from(body)),
@@ -156,7 +162,7 @@ on_redis! {
         let files: Vec<_> = std::fs::read_dir("golden").unwrap().map(|file| file.unwrap().path()).collect();
         assert!(!files.is_empty());
         for file in files {
-            let golden = std::fs::read_to_string(file).unwrap();
+            let golden = std::fs::read_to_string(&file).unwrap();
             let (written, commands) = golden.split_once('\n').unwrap();
             let shift = now() - written.parse::<u64>().unwrap() - 1000;
             let commands = Regex::new(r"\b\d{13}\b").unwrap().replace_all(commands, |time: &Captures<'_>| (time[0].parse::<u64>().unwrap() + shift).to_string());
@@ -166,7 +172,7 @@ on_redis! {
             data.into_iter().for_each(replay);
 
             let (node, key) = (fleet.node().await, ("a b".to_owned(), 7));
-            assert_eq!(page(&node, "second").await, "first");
+            assert_eq!(page_of(&node, "second", (!file.ends_with("v1.txt")).then_some("pages")).await, "first");
             assert_eq!(node.preloaded_set::<u64>("ids").contains(&1000).await, Ok(true));
             assert_eq!(node.preloaded_set::<String>("names").contains("Ada").await, Ok(true));
             let limiter = node.limiter("partner", 3).for_key("acme");
