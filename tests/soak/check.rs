@@ -143,12 +143,13 @@ impl<'a> Checker<'a> {
                         let failed = loads.iter().any(|load| {
                             load.ending == Ending::Error && (from..to).contains(&load.during.end)
                         });
-                        // A node that has seen two loads fail, and none succeed since, waits for no other.
+                        // A node that has seen two loads fail, and none succeed until just now, waits for no other.
                         let has_given_up = |node: usize| {
                             let earlier =
                                 loads[..=at].iter().rev().filter(|load| load.during.end < to);
                             let since = earlier.take_while(|load| {
                                 (load.node, load.ending) != (node, Ending::Value)
+                                    || to < load.during.end + LATENESS[0]
                             });
                             since.filter(|load| load.ending == Ending::Error).count() >= 2
                         };

@@ -97,6 +97,7 @@ async fn an_error_names_the_file_the_line_and_the_fix() {
     let route = |from: &str, to: &str| ROUTE.replace(from, to);
     let with = |line: &str| format!("{ROUTE}{line}");
     for (contents, line, fix) in [
+        ("max_memory = \"1 GB\"".into(), 1, "must be a whole number"),
         ("\n\nredis = 5".into(), 3, "must be a string in quotes"),
         ("redis = \"redis://:hunter2@host\"".into(), 1, "add `namespace"),
         ("namespace = \"a\"\nredis = \"http://:hunter2@host\"".into(), 2, "the form is redis://"),

@@ -274,7 +274,11 @@ impl Ticket {
         let engine = self.engine();
         let Some(life) = engine.verdict(value) else { return self.refuse(Kept::No) };
         if let Role::Pass(engine, key) = &self.role {
-            engine.state.lock().marks.remove(key);
+            let mut state = engine.state.lock();
+            state.marks.remove(key);
+            // The origin works again, so later callers can wait for the flight.
+            state.flights.current(key).into_iter().for_each(|flight| flight.failure_streak = 0);
+            drop(state);
             self.tell_outer(&Kept::No);
             return Soon::ready(Kept::No);
         }

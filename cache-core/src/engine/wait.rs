@@ -126,7 +126,7 @@ impl Reader {
                 Some(Ended::Value(_) | Ended::Abandoned) => return Next::Retry,
                 Some(Ended::Declined) => Event::Declined,
                 Some(Ended::Failed(streak)) => Event::Failed {
-                    loads: streak - joined.earlier_failures,
+                    loads: streak.saturating_sub(joined.earlier_failures).max(1),
                     first_began: waiters.first_began,
                 },
             };

@@ -126,6 +126,8 @@ on_both! {
         let _early = origin.waiters(&caches[1..], 1).await;
         origin.hold(1);
         origin.reaches(2).await;
+        // Both nodes must know of the first failure before the late ones come.
+        sleep(ms(300)).await;
         let late = origin.waiters(&caches[1..], 4).await;
         origin.fail(false);
         origin.hold(9);

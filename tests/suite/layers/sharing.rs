@@ -218,3 +218,24 @@ async fn a_refresh_whose_audience_would_differ_is_dropped() {
         tokio::time::sleep(ms(20)).await;
     }
 }
+
+#[tokio::test]
+async fn a_pattern_that_covers_a_nested_route_does_not_keep_a_sessions_response() {
+    let routes = cache_tower::Routes::builder()
+        .route(cache_tower::Route::path("/users/{id}").cache(public()))
+        .build()
+        .unwrap();
+    let site = Site::serve(
+        Router::new()
+            .nest_service("/users", Router::new().route("/me", numbered(&[])))
+            .layer(routes),
+    )
+    .await;
+    assert_eq!(
+        [
+            site.text("/users/me", &[("cookie", "session=a")]).await,
+            site.text("/users/me", &[("cookie", "session=b")]).await
+        ],
+        ["1", "2"]
+    );
+}
