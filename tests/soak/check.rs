@@ -153,8 +153,15 @@ impl<'a> Checker<'a> {
                             });
                             since.filter(|load| load.ending == Ending::Error).count() >= 2
                         };
+                        // A caller who has seen two leases end without a result loads beside the third.
+                        let is_lost = |load: &&&Load| {
+                            load.ending == Ending::Cancelled
+                                && (from..to).contains(&load.during.end)
+                        };
+                        let has_lost_leases = loads[..at].iter().filter(is_lost).count() >= 2;
                         !(invalidated
                             || failed
+                            || has_lost_leases
                             || has_given_up(first.node)
                             || has_given_up(second.node)
                             || self.is_troubled(from, to))

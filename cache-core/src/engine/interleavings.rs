@@ -42,7 +42,8 @@ fn race<const N: usize>(threads: [fn(&World); N], after: fn(&World)) {
         .unwrap();
     let _timers = runtime.enter();
     explore(SCHEDULES, move || {
-        let backend = Backend::for_tests();
+        // Hits take their fast path only on the system's clock.
+        let backend = Backend::memory();
         let cache = backend.cache("rows", Policy::ttl(Duration::from_secs(60))).tags(|_| ["tag"]);
         let world = Arc::new(World { backend, cache, row: 0.into(), loads: 0.into() });
         let handles = threads.map(|thread| {

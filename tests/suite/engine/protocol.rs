@@ -87,9 +87,10 @@ on_redis! {
         assert_eq!(origin.read(&cache).await, Ok(1));
         let request = proxy.take_log().into_iter().rfind(|command| command.has("test:tag/#'tag'")).unwrap();
         origin.set(2);
-        node.invalidate_tag("tag").await.unwrap();
+        proxy.pause(Lane::Notices);
+        fleet.node().await.invalidate_tag("tag").await.unwrap();
         fleet.redis().run::<redis::Value>(&request.0);
-        assert_eq!(origin.read(&cache).await, Ok(2));
+        assert_eq!(cache_core::fresh(origin.read(&cache)).await, Ok(2));
     }
 
     async fn a_value_may_grow_big_and_shrink_again(fleet) {
