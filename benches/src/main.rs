@@ -38,6 +38,8 @@ fn main() -> ExitCode {
 
     let redis = RedisServer::start();
     block_on(connect(&redis)).install().unwrap();
+    // The row with a million entries needs more than the default.
+    Backend::current().set_max_memory(1 << 30);
     functions::rows(&mut table);
     churn::rows(&mut table);
     traces::rows(&mut table);

@@ -28,18 +28,14 @@ fn paced(ours: impl AsyncFn(u64), theirs: impl AsyncFn(u64)) -> [f64; 2] {
             (skewed(KEYS, usize::MAX), [0.0; 2], 0.0, Instant::now());
         while began.elapsed() < LENGTH {
             let burst: Vec<_> = keys.by_ref().take(100).collect();
-            nanos[0] += crate::measure::elapsed(async {
+            // They take turns to go first, since that one finds the processor asleep.
+            for reader in if (reads as u64).is_multiple_of(200) { [0, 1] } else { [1, 0] } {
+                let began = Instant::now();
                 for key in &burst {
-                    ours(*key).await
+                    if reader == 0 { ours(*key).await } else { theirs(*key).await }
                 }
-            })
-            .await;
-            nanos[1] += crate::measure::elapsed(async {
-                for key in &burst {
-                    theirs(*key).await
-                }
-            })
-            .await;
+                nanos[reader] += began.elapsed().as_nanos() as f64;
+            }
             reads += 100.0;
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
