@@ -22,7 +22,7 @@ impl Engine {
     /// A call for this key. If the key cannot be serialized, the call goes to the origin.
     ///
     /// `identify` is not called if the cache's keys are of a type that serde sees whole.
-    #[inline]
+    #[inline(never)]
     pub fn call<Q: Serialize + ?Sized>(&self, key: &Q, identify: Identify<'_>) -> Call {
         Call::of(Key::encode(key, self.identifies.then_some(identify)))
     }

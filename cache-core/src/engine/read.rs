@@ -55,7 +55,6 @@ pub(super) enum Next {
 
 impl Engine {
     /// Finds a value for the call, or gives it the turn to load one.
-    #[inline]
     pub fn begin(self: &Arc<Self>, call: Call) -> Soon<Step> {
         let mut reader = match Reader::new(self, call) {
             Ok(reader) => reader,

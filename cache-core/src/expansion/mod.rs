@@ -29,7 +29,6 @@ pub fn ok<V, R: Returns<V>>(value: V) -> R {
 }
 
 /// The hit that found nothing tells the value's type.
-#[inline]
 pub fn miss<V>(_: Option<V>, engine: &Arc<Engine>, call: Call) -> Miss<V> {
     Miss::new(engine, call)
 }
