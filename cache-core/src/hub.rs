@@ -36,6 +36,7 @@ pub(crate) struct Hub {
     /// What the backend does each second. It is told whether the caches have just been swept.
     pub(crate) chores: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
     has_housekeeper: AtomicBool,
+    /// For preloaded data that a write has put in doubt: the task that clears it runs while this is held.
     repeating: parking_lot::Mutex<HashMap<Target, Arc<()>>>,
 }
 

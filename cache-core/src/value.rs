@@ -3,7 +3,7 @@
 
 use std::any::{Any, TypeId};
 
-use crate::codec::Codec;
+use crate::codec::{Boxed, Codec};
 
 /// What any cached value must be.
 #[diagnostic::on_unimplemented(
@@ -15,8 +15,6 @@ pub trait Value: Clone + Send + Sync + 'static {}
 
 #[diagnostic::do_not_recommend]
 impl<V: Clone + Send + Sync + 'static> Value for V {}
-
-pub(crate) type Boxed = Box<dyn Any + Send + Sync>;
 
 macro_rules! erased {
     ($($variant:ident($number:ty))*) => {

@@ -41,7 +41,7 @@ enum Format {
 /// The first byte of an envelope that holds a list of witnesses, and then another envelope.
 const WITH_WITNESSES: u8 = 4;
 
-type Boxed = Box<dyn Any + Send + Sync>;
+pub(crate) type Boxed = Box<dyn Any + Send + Sync>;
 
 /// Says whether two values of one type are the same.
 pub type Comparison = fn(&dyn Any, &dyn Any) -> bool;

@@ -117,9 +117,14 @@ pub(crate) fn collector() -> Option<Collector> {
     })
 }
 
+/// The same, unless the caller's reads are left out of it.
+pub(crate) fn tracking_collector() -> Option<Collector> {
+    Mode::current().has(Mode::TRACKED).then(collector).flatten()
+}
+
 /// Tells the load around the caller that this cache would not keep what it gave.
 pub(crate) fn note_declined(cache: &Arc<str>) {
-    if let Some(collector) = Mode::current().has(Mode::TRACKED).then(collector).flatten() {
+    if let Some(collector) = tracking_collector() {
         collector.lock().declined_by.get_or_insert_with(|| cache.clone());
     }
 }

@@ -140,8 +140,7 @@ impl<V: Value> Preload<V> {
     /// The snapshot, on which the load around the caller comes to depend.
     #[cold]
     fn witnessed(&self) -> Option<Arc<Loaded<V>>> {
-        let Some(collector) = Mode::current().has(Mode::TRACKED).then(context::collector).flatten()
-        else {
+        let Some(collector) = context::tracking_collector() else {
             return self.current();
         };
         // The tag is taken first, so no swap falls between.
