@@ -9,6 +9,7 @@ use crate::clock::{Clock, Instant};
 use crate::context::Carried;
 use crate::local::Budget;
 use crate::node::{Node, Target};
+use crate::observe::Feeds;
 use crate::redis::{Remote, Retention, Unsent};
 
 /// For how long a write whose outcome is unknown may still land.
@@ -31,6 +32,7 @@ pub(crate) struct Hub {
     pub(crate) remote: Option<Arc<Remote>>,
     pub(crate) budget: Budget,
     pub(crate) carried: Carried,
+    pub(crate) feeds: Feeds,
     pub(crate) max_value_size: usize,
     pub(crate) for_tests: bool,
     /// What the backend does each second. It is told whether the caches have just been swept.
@@ -48,6 +50,7 @@ impl Hub {
             remote,
             budget: Budget::new(),
             carried: Carried::default(),
+            feeds: Feeds::default(),
             max_value_size,
             chores: OnceLock::new(),
             has_housekeeper: false.into(),

@@ -49,6 +49,8 @@ mod local;
 mod node;
 mod observe;
 mod policy;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod preload;
 #[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod redis;
@@ -76,8 +78,10 @@ pub use self::handle::{AnyKey, AsKey, Handle, KeyParts, Part, PreloadHandle};
 pub use self::invalidation::Invalidation;
 pub use self::key::{BySerde, KeyPart, Lookup, Secret};
 pub use self::limit::{Holder, LimitError, Limiter, Permit, PermitId, Usage};
-pub use self::observe::{Inspection, Loader, Stats, Tier};
+pub use self::observe::{FeedHealth, Inspection, Loader, Stats, Tier};
 pub use self::policy::{Amount, Empty, Options, Policy, Strategy};
+#[cfg(feature = "postgres")]
+pub use self::postgres::*;
 pub use self::preload::{Member, PreloadedSet, Progress, Snapshot};
 #[cfg(feature = "redis")]
 pub use self::redis::Credentials;

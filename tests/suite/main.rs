@@ -9,6 +9,7 @@ mod layers;
 mod limiter;
 mod macros;
 mod observing;
+mod postgres;
 mod preload;
 mod processes;
 mod production;

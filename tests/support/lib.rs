@@ -2,11 +2,13 @@
 
 mod cluster;
 mod link;
+mod postgres;
 mod proxy;
 mod server;
 
 pub use self::cluster::Cluster;
 pub use self::link::SlowLink;
+pub use self::postgres::*;
 pub use self::proxy::{Command, Fate, Lane, Proxy};
 pub use self::server::RedisServer;
 
@@ -20,7 +22,9 @@ mod docs {
         )*};
     }
 
-    pages!(configuration dependencies grpc layers limiter macros operations preload redis strategies);
+    pages!(
+        budgets configuration dependencies grpc layers limiter macros operations postgres preload redis strategies
+    );
 
     #[doc = include_str!("../../README.md")]
     mod readme {}

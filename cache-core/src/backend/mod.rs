@@ -9,6 +9,9 @@ mod current;
 mod export;
 #[cfg(feature = "config")]
 mod file;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod recipes;
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,7 +30,7 @@ use crate::limit::Ledgers;
 use crate::node::{Node, TagId, Target};
 use crate::redis::Remote;
 use crate::registry::Registry;
-use crate::{Error, Invalidation, Limiter, RedisError};
+use crate::{Error, FeedHealth, Invalidation, RedisError};
 
 /// One node: its caches and limits, and its connection to the rest of the fleet.
 ///
@@ -45,7 +48,7 @@ struct Inner {
     sites: papaya::HashMap<usize, Bound, foldhash::fast::RandomState>,
 }
 
-/// How a backend stands with Redis.
+/// How a backend stands with Redis, and with the databases that it follows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Health {
@@ -57,13 +60,16 @@ pub struct Health {
     pub subscribed: bool,
     /// How many invalidations Redis has yet to confirm.
     pub pending_invalidations: usize,
+    /// The feeds of database changes that run on this node.
+    pub feeds: Vec<FeedHealth>,
 }
 
 impl Health {
-    /// Whether everything works, as it always does without Redis. Reads work even if this is false,
+    /// Whether Redis and the feeds work, if there are any. Reads work even if this is false,
     /// so it is for alerts, and not for a readiness probe.
     pub fn is_healthy(&self) -> bool {
-        !self.redis || (self.outage.is_none() && self.subscribed)
+        let redis_works = !self.redis || (self.outage.is_none() && self.subscribed);
+        redis_works && self.feeds.iter().all(|feed| feed.error.is_none())
     }
 }
 
@@ -132,12 +138,6 @@ impl Backend {
         }
     }
 
-    /// The limit of this name, which lets `max` callers in the fleet work at a time.
-    pub fn limiter(&self, name: &str, max: u32) -> Limiter {
-        self.registry().note_use(name);
-        Limiter::named(self.ledgers(), name, max)
-    }
-
     /// Makes background refreshes keep this task-local, with the value that the call which starts
     /// them has. Call it at start-up for each one that a key, a loader or a handler reads.
     ///
@@ -181,6 +181,7 @@ impl Backend {
             outage: remote.and_then(|remote| remote.link.outage()),
             subscribed: remote.is_some_and(Remote::is_subscribed),
             pending_invalidations: remote.map_or(0, |remote| remote.outbox.len()),
+            feeds: self.hub().feeds.health(),
         }
     }
 

@@ -43,8 +43,14 @@ pub enum LimitError {
     /// No permit came free in time.
     #[error("timed out waiting for a permit")]
     Timeout,
+    /// The rate limit is reached.
+    #[error("the rate limit is reached; retry after {retry_after:?}")]
+    RateExceeded {
+        /// How long it is until the limit has room again.
+        retry_after: Duration,
+    },
     /// Redis failed, and the limiter has no fallback.
-    #[error("the concurrency limit cannot be checked: {0}")]
+    #[error("the limit cannot be checked: {0}")]
     Unavailable(#[from] RedisError),
     /// A setting is wrong, or the key cannot be serialized.
     #[error(transparent)]

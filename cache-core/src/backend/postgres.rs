@@ -1,0 +1,1 @@
+//! Makes a backend's feeds from PostgreSQL.

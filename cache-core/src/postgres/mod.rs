@@ -1,0 +1,1 @@
+//! Follows PostgreSQL: a committed change invalidates by itself.
