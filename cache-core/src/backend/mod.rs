@@ -44,6 +44,8 @@ struct Inner {
     ledgers: Arc<Ledgers>,
     #[cfg(feature = "config")]
     file: std::sync::OnceLock<std::path::PathBuf>,
+    #[cfg(feature = "postgres")]
+    postgres: postgres::FromFile,
     /// The caches of functions that were called in this backend's scope.
     sites: papaya::HashMap<usize, Bound, foldhash::fast::RandomState>,
 }
@@ -111,6 +113,8 @@ impl Backend {
             registry: Registry::default(),
             #[cfg(feature = "config")]
             file: Default::default(),
+            #[cfg(feature = "postgres")]
+            postgres: Default::default(),
             sites: Default::default(),
         }));
         backend.carry(&current::SCOPED);
@@ -191,6 +195,7 @@ impl Backend {
     /// Gives the number of invalidations that it could not send, which it also logs.
     pub async fn shutdown(&self) -> usize {
         self.ledgers().release_all();
+        self.hub().feeds.shutdown().await;
         let Some(remote) = &self.hub().remote else { return 0 };
         remote.shutdown().await
     }

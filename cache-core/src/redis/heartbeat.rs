@@ -115,6 +115,12 @@ impl Remote {
         }
     }
 
+    /// Ends the wait for the next beat, unless the last one was less than the shortest period ago.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn beat_soon(&self) {
+        self.outbox.remembered.notify_waiters();
+    }
+
     /// Takes a message from this node's own channel, if it is a beat. One that came over a Cluster's
     /// bus from another master proves nothing, since the bus may have dropped what went before it.
     pub(super) fn hear_beat(&self, shard: &Shard, message: &[u8]) -> bool {

@@ -25,6 +25,15 @@ impl Names {
         Self { notices: format!("{namespace}:notices/{database}"), namespace }
     }
 
+    /// What the nodes that hear each other have in common: the namespace, and any database but 0.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn fleet(&self) -> String {
+        match self.notices.rsplit_once('/') {
+            Some((_, database)) if database != "0" => format!("{}/{database}", self.namespace),
+            _ => self.namespace.clone(),
+        }
+    }
+
     /// Where one node hears its own heartbeat, and of permits that it was handed.
     pub(crate) fn inbox(&self, node: u64) -> String {
         format!("{}/{node:016x}", self.notices)
