@@ -9,6 +9,7 @@ mod layers;
 mod limiter;
 mod measure;
 mod memory;
+mod postgres;
 mod preload;
 mod row;
 mod socket;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
     fleet::rows(&mut table);
     limiter::rows(&mut table);
     preload::rows(&mut table);
+    postgres::rows(&mut table);
     // A recorder and a subscriber cannot be taken out again.
     functions::observed_rows(&mut table);
     block_on(Backend::current().shutdown());

@@ -13,20 +13,23 @@ use crate::redis::Topology;
 const URL_VARIABLE: &str = "CACHE_REDIS_URL";
 
 /// Most caches are made on first use, so an entry cannot be called unmatched at once.
-const GRACE: Duration = Duration::from_secs(60);
+pub(super) const GRACE: Duration = Duration::from_secs(60);
 
 impl Backend {
     /// The backend that a TOML file describes: on Redis if it has `redis` or the environment has
     /// `CACHE_REDIS_URL`, and otherwise in the process. Its `[caches]` retune caches by name.
+    /// With `postgres` and `[[tables]]`, it installs and starts a feed from that database.
     ///
     /// # Errors
     ///
-    /// As for [`connect`](Self::connect), or with the line at which the file is wrong.
+    /// As for [`connect`](Self::connect), or with the line at which the file is wrong. A feed that
+    /// cannot start is such an error too.
     pub async fn from_file(path: impl AsRef<Path>) -> Result<Self, ConnectError> {
         Builder::new().from_file(path).await
     }
 
-    /// Applies the file's `[caches]` and `max_memory` anew. The connection's settings need a restart.
+    /// Applies the file's `[caches]` and `max_memory` anew. The connection's settings and `[[tables]]`
+    /// need a restart.
     ///
     /// # Errors
     ///
@@ -103,6 +106,8 @@ impl Builder {
         };
         backend.0.file.get_or_init(|| path.into());
         backend.reload()?;
+        #[cfg(feature = "postgres")]
+        Box::pin(backend.follow_tables(path)).await?;
         Ok(backend)
     }
 
@@ -112,6 +117,12 @@ impl Builder {
         root: &Table<'_>,
         path: &Path,
     ) -> Result<Option<(String, String)>, FileError> {
+        #[cfg(not(feature = "postgres"))]
+        if let Some(key) = ["postgres", "tables"].into_iter().find(|key| root.has(key)) {
+            return Err(
+                root.error(key, format!("`{key}` needs the `postgres` feature of cache-core"))
+            );
+        }
         *self = root.duration("redis_timeout")?.into_iter().fold(self.clone(), Self::redis_timeout);
         *self = root.count("max_value_size")?.into_iter().fold(self.clone(), Self::max_value_size);
         self.validate().map_err(|error| root.blame(&error))?;

@@ -1,4 +1,5 @@
-//! The config file. This crate reads its top-level keys and `[caches]`; `cache-tower`, `[[routes]]`.
+//! The config file. This crate reads its top-level keys, `[caches]` and `[[tables]]`;
+//! `cache-tower`, `[[routes]]`.
 
 mod table;
 
@@ -27,6 +28,9 @@ const KEYS: &[&str] = &[
     "tls_ca",
     "tls_cert",
     "tls_key",
+    "postgres",
+    "feed_name",
+    "tables",
     "caches",
     "routes",
 ];

@@ -1,1 +1,0 @@
-//! Makes a backend's feeds from PostgreSQL.

@@ -1,0 +1,2 @@
+-- Gives up the lease.
+update {{schema}}.state set holder = null, until = 'epoch' where holder = {{node}}
