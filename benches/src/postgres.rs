@@ -1,10 +1,12 @@
 //! The feed from PostgreSQL: its delay, its rate, and what it costs a writer.
 
 use std::convert::Infallible;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use cache_core::{Backend, Cache, Policy, RunningFeed};
 use cache_tests::{PostgresServer, RedisServer};
+use tokio::runtime::{Builder, Runtime};
 use tokio_postgres::Client;
 
 use crate::connect;
@@ -12,6 +14,10 @@ use crate::measure::{HOUR, block_on, elapsed, in_tasks, leak};
 use crate::row::{Row, Table, Target, median};
 
 const ROWS: u64 = 20_000;
+
+/// The nodes have a thread of their own, so that no writer waits for its turn behind them.
+static NODES: LazyLock<Runtime> =
+    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
 
 /// One node follows the table `watched`, and another caches its rows. `plain` has no triggers.
 struct Fleet {
@@ -21,7 +27,7 @@ struct Fleet {
 }
 
 impl Fleet {
-    async fn start(postgres: &PostgresServer, redis: &RedisServer, feeder: &Backend) -> Self {
+    async fn start(postgres: &PostgresServer, feeder: &Backend, other: &Backend) -> Self {
         let database = postgres.database().await;
         let writers = futures::future::join_all((0..8).map(|_| database.connect())).await;
         for table in ["watched", "plain"] {
@@ -33,8 +39,8 @@ impl Fleet {
         }
         let feed = feeder.postgres_feed(&database.url()).table("watched", ["item:{id}"]);
         feed.install().await.unwrap();
-        let running = feed.start().await.unwrap();
-        let cache = connect(redis).await.cache("items", Policy::ttl(HOUR));
+        let running = NODES.spawn(async move { feed.start().await }).await.unwrap().unwrap();
+        let cache = other.cache("items", Policy::ttl(HOUR));
         Self { writers, cache: cache.tags(|id| [format!("item:{id}")]), running }
     }
 
@@ -110,18 +116,18 @@ impl Fleet {
 
 /// PostgreSQL has its default settings but for these, so by default a commit waits for the disk.
 fn on_postgres(settings: &[&str], make: impl FnOnce(&'static Fleet) -> Row) -> Row {
-    struct Servers(Backend, #[expect(dead_code)] (PostgresServer, RedisServer));
+    struct Servers([Backend; 2], #[expect(dead_code)] (PostgresServer, RedisServer));
 
     impl Drop for Servers {
         fn drop(&mut self) {
-            block_on(self.0.shutdown());
+            block_on(futures::future::join_all(self.0.iter().map(Backend::shutdown)));
         }
     }
 
     let (postgres, redis) = (PostgresServer::start(settings, &[]), RedisServer::start());
-    let feeder = block_on(connect(&redis));
-    let fleet = leak(block_on(Fleet::start(&postgres, &redis, &feeder)));
-    make(fleet).holding(Servers(feeder, (postgres, redis)))
+    let [feeder, other] = [(); 2].map(|()| NODES.block_on(connect(&redis)));
+    let fleet = leak(block_on(Fleet::start(&postgres, &feeder, &other)));
+    make(fleet).holding(Servers([feeder, other], (postgres, redis)))
 }
 
 fn one_row_updates(fleet: &'static Fleet, writers: usize) -> Row {

@@ -23,6 +23,10 @@ use super::schema::Schema;
 const SHORTEST_POLL: Duration = Duration::from_millis(1);
 const LONGEST_POLL: Duration = Duration::from_millis(50);
 
+/// After a round the feed waits one [`SHORTEST_POLL`] for each change that it found, up to this many.
+/// A round's fixed cost is then spread over more changes, just when the database is busy.
+const MAX_PACE: u64 = 4;
+
 /// Changes that are closer together than this keep the feed awake.
 const BUSY: Duration = Duration::from_millis(10);
 
@@ -61,15 +65,16 @@ impl Wakeup {
     /// Says how long to wait after a round, unless the bell rings first.
     pub(super) async fn next_pause(
         &mut self,
-        found_changes: bool,
+        changes: u64,
         database: &Database,
         outbox: Outbox<'_>,
     ) -> Duration {
-        let is_busy = self.last_change.elapsed() < BUSY;
+        let (is_busy, found_changes) = (self.last_change.elapsed() < BUSY, changes > 0);
         if found_changes {
             self.last_change = Instant::now();
         }
-        let poll = (self.last_change.elapsed() / 2).clamp(SHORTEST_POLL, LONGEST_POLL);
+        let shortest = SHORTEST_POLL * changes.clamp(1, MAX_PACE) as u32;
+        let poll = (self.last_change.elapsed() / 2).clamp(shortest, LONGEST_POLL);
         match self.sleep_if_idle(is_busy, found_changes, database, outbox).await {
             Ok(pause) => pause.unwrap_or(poll),
             Err(error) => {

@@ -114,7 +114,7 @@ impl Worker {
                 let _ = Request::send(request, self.answer(&outcome));
             }
             let wake_at = match outcome {
-                Ok(found_changes) => self.next_round(found_changes).await,
+                Ok(changes) => self.next_round(changes).await,
                 Err(_) => Instant::now() + RETRY_PAUSE,
             };
             let rung = async {
@@ -132,8 +132,8 @@ impl Worker {
         }
     }
 
-    /// Does what is due, and says whether there were changes.
-    async fn step(&mut self, is_asked: bool) -> Result<bool, FeedError> {
+    /// Does what is due, and gives the number of changes that it applied.
+    async fn step(&mut self, is_asked: bool) -> Result<u64, FeedError> {
         let connection = self.connect().await?;
         let is_tick = is_asked || Instant::now() >= self.next_tick;
         if is_tick {
@@ -142,7 +142,7 @@ impl Worker {
         }
         if self.wakeup.is_none() && !is_asked {
             self.problem = None;
-            return Ok(false);
+            return Ok(0);
         }
         if is_tick {
             self.cursor = Snapshot::before_all();
@@ -190,7 +190,7 @@ impl Worker {
         Ok(())
     }
 
-    async fn round(&mut self, connection: &Connection) -> Result<bool, FeedError> {
+    async fn round(&mut self, connection: &Connection) -> Result<u64, FeedError> {
         let changes = self.outbox(connection).read(&self.cursor).await?;
         if changes.term != self.term {
             return Err(self.in_use());
@@ -208,7 +208,7 @@ impl Worker {
         self.cursor = changes.snapshot;
         let mut report = self.report.lock();
         (report.backlog, report.lag) = (Some(0), Some(Duration::ZERO));
-        Ok(changes.count > 0)
+        Ok(changes.count)
     }
 
     /// It goes on after a failure, since the other masters of a Cluster may still work.
@@ -270,7 +270,7 @@ impl Worker {
     }
 
     /// A table without its triggers is the one problem that a round does not make up for.
-    fn answer(&self, outcome: &Result<bool, FeedError>) -> Result<(), FeedError> {
+    fn answer(&self, outcome: &Result<u64, FeedError>) -> Result<(), FeedError> {
         match (outcome, &self.problem) {
             (Err(error), _) | (_, Some(error @ FeedError::NotInstalled { .. })) => {
                 Err(error.clone())
@@ -279,12 +279,12 @@ impl Worker {
         }
     }
 
-    async fn next_round(&mut self, found_changes: bool) -> Instant {
+    async fn next_round(&mut self, changes: u64) -> Instant {
         let (Some(wakeup), Some(connection)) = (&mut self.wakeup, &self.connection) else {
             return self.next_tick;
         };
         let outbox = Outbox { connection, schema: &self.schema };
-        let pause = wakeup.next_pause(found_changes, &self.database, outbox).await;
+        let pause = wakeup.next_pause(changes, &self.database, outbox).await;
         self.next_tick.min(Instant::now() + pause)
     }
 

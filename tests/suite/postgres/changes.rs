@@ -177,3 +177,25 @@ async fn writes_that_go_round_the_triggers_are_noticed() {
     assert_eq!(solo.dropped().await, EVERYTHING);
     assert_eq!(solo.after("delete from items").await, ["item:1"]);
 }
+
+#[tokio::test]
+async fn a_tag_that_is_not_utf8_blocks_nothing() {
+    let (owner, node) = (Db::new("").await, Backend::memory());
+    let name = &owner.database.name;
+    let create =
+        format!("create database ascii owner {name} encoding sql_ascii template template0");
+    owner.run_as_superuser(&create).await;
+    let url = format!("postgres://{name}@{}/ascii", owner.database.address);
+    let client = connect_to_postgres(&url).await;
+    run(&client, ITEMS).await;
+    let running = follow(node.postgres_feed(&url).table("items", ["name:{name}"])).await;
+    let probe = Probe::new(&node, &["name:a", "name:b"]).await;
+    for (sql, tags) in [
+        (r"update items set name = E'\xff' where id = 1", EVERYTHING),
+        ("delete from items where id = 2", ["name:b"]),
+    ] {
+        run(&client, sql).await;
+        running.catch_up().await.unwrap();
+        assert_eq!(probe.dropped().await, tags);
+    }
+}

@@ -104,6 +104,24 @@ on_redis! {
         assert_eq!(probe.dropped().await, ["item:1", "item:3", "shelf:10", "shelf:30"]);
     }
 
+    async fn hold_off_keeps_a_lagging_replicas_row_out(fleet) {
+        let (db, a, b) = (Db::new(ITEMS).await, fleet.node().await, fleet.node().await);
+        let running = follow(db.items(&a)).await;
+        let cache = b.cache("rows", Policy::ttl(MINUTE).hold_off(secs(1)));
+        let (cache, replica) = (cache.tags(|id: &u64| [format!("item:{id}")]), Origin::new(1));
+        let is_kept = async || {
+            let loads = replica.loads();
+            replica.read(&cache).await.unwrap();
+            replica.loads() == loads
+        };
+        eventually(is_kept).await;
+        db.run(WRITE).await;
+        running.catch_up().await.unwrap();
+        eventually(async || !is_kept().await).await;
+        replica.set(2);
+        assert_eq!(replica.read(&cache).await, Ok(2));
+    }
+
     async fn two_namespaces_on_one_database_each_get_every_change(fleet) {
         let (db, shop) = (Db::new(ITEMS).await, fleet.node().await);
         let other = patient().connect(&fleet.redis().url(), "Back Office").await.unwrap();

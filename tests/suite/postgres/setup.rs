@@ -106,6 +106,22 @@ async fn a_writer_needs_no_right_and_a_reader_only_those_in_the_docs() {
 }
 
 #[tokio::test]
+async fn the_right_to_make_triggers_is_enough_to_install() {
+    let (db, node) = (Db::new(ITEMS).await, Backend::memory());
+    db.run_as_superuser("create role installer login").await;
+    db.run(&format!("grant create on database {} to installer", db.database.name)).await;
+    let feed = node.postgres_feed(&db.database.url_for("installer")).table("items", TAGS);
+    let denied = FeedError::Denied("permission denied for table items".into());
+    assert_eq!(feed.install().await, Err(denied));
+    db.run("grant trigger on items to installer").await;
+    let running = follow(feed.clone()).await;
+    let solo = Solo { probe: Probe::of_items(&node).await, db, node, running };
+    assert_eq!(solo.after("delete from items where id = 3").await, ["item:3", "shelf:30"]);
+    feed.uninstall().await.unwrap();
+    assert_eq!(solo.db.count("pg_trigger").await, 0);
+}
+
+#[tokio::test]
 async fn the_outbox_is_bounded_while_no_feed_runs_and_loses_nothing() {
     let (db, node) = (Db::new(ITEMS).await, Backend::memory());
     let feed = node.postgres_feed(&db.url()).table("items", (0..10).map(|n| format!("{n}:{{id}}")));
@@ -121,9 +137,26 @@ async fn the_outbox_is_bounded_while_no_feed_runs_and_loses_nothing() {
     }
     assert!((90_000..=100_000).contains(&most), "{most}");
     assert_eq!(db.count("cache_feed_local.outbox").await, 1);
+
+    // Small writes see to the bound too.
+    eventually(async || {
+        db.run(&"update items set name = 'x' where id = 2;".repeat(50)).await;
+        db.count("cache_feed_local.outbox").await < 50
+    })
+    .await;
     let _running = feed.start().await.unwrap();
     assert_eq!(probe.dropped().await, EVERYTHING);
     assert_eq!(db.count("cache_feed_local.outbox").await, 0);
+}
+
+#[tokio::test]
+async fn rows_that_were_restored_from_another_server_do_not_stay() {
+    let solo = Solo::new(ITEMS).await;
+    let restore =
+        "insert into cache_feed_local.outbox values ('99999999999', now(), 1, '{item:1}');
+        update cache_feed_local.state set layout = jsonb_set(layout, '{members}', '{}')";
+    assert_eq!(solo.after(restore).await, EVERYTHING);
+    assert_eq!(solo.db.count("cache_feed_local.outbox").await, 0);
 }
 
 /// These need a server of their own, and share one.
@@ -135,19 +168,23 @@ async fn tls_passwords_two_phase_commits_and_a_crash_of_the_server() {
     let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap();
+    let (certificate, key) = (certificate.signed_by(&key, &ca).unwrap().pem(), key.serialize_pem());
+    let rules = "hostssl all feed all scram-sha-256
+        host all feed all reject
+        hostssl all certified all trust clientcert=verify-ca
+        host all all all trust";
     let mut server = PostgresServer::start(
-        &["fsync=off", "ssl=on", "max_prepared_transactions=2"],
+        &["fsync=off", "ssl=on", "ssl_ca_file=ca.crt", "max_prepared_transactions=2"],
         &[
-            ("server.crt", &certificate.signed_by(&key, &ca).unwrap().pem()),
-            ("server.key", &key.serialize_pem()),
-            (
-                "pg_hba.conf",
-                "hostssl all feed all scram-sha-256\nhost all feed all reject\nhost all all all trust",
-            ),
+            ("ca.crt", &ca.pem()),
+            ("server.crt", &certificate),
+            ("server.key", &key),
+            ("pg_hba.conf", rules),
         ],
     );
     let (db, node) = (Db::on(&server, ITEMS).await, Backend::memory());
     db.run_as_superuser("create role feed login password 'hunter2' in role test0").await;
+    db.run_as_superuser("create role certified login in role test0").await;
 
     let log = Log::start(tracing::Level::TRACE);
     let (url, ca_file) = (db.database.url_for("feed:hunter2"), crate::config::File::new(ca.pem()));
@@ -160,13 +197,18 @@ async fn tls_passwords_two_phase_commits_and_a_crash_of_the_server() {
         (format!("{url}?hunter2=1"), "an option"),
         (url.replace("hunter2", "hunter22"), "password authentication failed"),
         (url.replace("postgres://", "mysql://"), "the form is"),
+        (db.database.url_for("certified"), "requires a valid client certificate"),
         ("password=my hunter2".into(), "the form is"),
     ] {
         let (feed, error) = (feed(&url), feed(&url).install().await.unwrap_err());
         assert!(error.to_string().contains(cause), "{url}: {error}");
         assert!(!format!("{feed:?} {error} {error:?}").contains("hunter2"), "{error}");
     }
+    db.items(&node).install().await.unwrap();
     feed(&url).install().await.unwrap();
+    let identity = crate::config::File::new(certificate + &key);
+    let (certified, pem) = (db.database.url_for("certified"), identity.path().display());
+    feed(&format!("{certified}?sslcert={pem}&sslkey={pem}")).install().await.unwrap();
     let ca_file = ca_file.path().display();
     let checked =
         format!("{url}?sslmode=verify-full&sslrootcert={ca_file}&channel_binding=require");
