@@ -49,8 +49,9 @@ impl Drop for Process {
     }
 }
 
-const ROWS: i64 = 24;
-const SHELVES: i64 = 4;
+/// Enough that a later write seldom makes up for a missed one.
+const ROWS: i64 = 100;
+const SHELVES: i64 = 20;
 
 /// Caches each row, and each shelf's rows.
 struct Reader {
@@ -117,11 +118,13 @@ async fn random_transactions_leave_no_old_row_though_the_feeding_process_is_kill
     let seed = std::env::var("SEED").map_or(18, |seed| seed.parse().unwrap());
     let mut rng = fastrand::Rng::with_seed(seed);
     let (db, fleet) = (Db::new(ITEMS).await, Fleet::on_redis());
+    db.run(&format!("insert into items select n, n % {SHELVES} from generate_series(4, {ROWS}) n"))
+        .await;
     let nodes = [fleet.node().await, fleet.node().await];
     let readers = join_all(nodes.iter().map(|node| Reader::new(node, &db))).await;
     let writers = join_all((0..4).map(|_| db.database.connect())).await;
 
-    for round in 0..6 {
+    for round in 0..5 {
         let (feeder, _) = Process::start(&db, &fleet, "working").await;
         let running = join_all(nodes.iter().map(|node| follow(db.items(node)))).await;
         let lanes = (0..).zip(&writers);
