@@ -42,6 +42,7 @@ impl Database {
     }
 
     /// `hear` is given the payload of each notification.
+    #[cfg_attr(not(feature = "tls"), expect(clippy::clone_on_copy))]
     pub(super) async fn connect_with(
         &self,
         hear: impl Fn(&str) + Send + 'static,
