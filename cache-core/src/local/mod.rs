@@ -190,9 +190,12 @@ impl<T: Send + Sync + 'static> Table<T> {
             let hash = order.hash(place);
             let must_go =
                 |resident: &Resident, item: &T| resident.reads.load(Relaxed) == 0 || spent(item);
-            match self.map.remove_if(&ByPlace { hash, place }, must_go, guard) {
-                Ok(entry) => {
-                    let (resident, item) = entry?;
+            let remove = || match self.map.remove_if(&ByPlace { hash, place }, must_go, guard) {
+                Ok(removed) => removed.map(Ok),
+                Err(kept) => Some(Err(kept)),
+            };
+            match self.surely(remove, guard)? {
+                Ok((resident, item)) => {
                     Self::forget(order, resident, guard);
                     if queue == Queue::Small {
                         order.add_ghost(hash);
@@ -210,10 +213,24 @@ impl<T: Send + Sync + 'static> Table<T> {
     }
 
     fn delete(&self, order: &mut Order, place: Place, guard: &LocalGuard<'_>) {
-        if let Some((resident, _)) =
-            self.map.remove_entry(&ByPlace { hash: order.hash(place), place }, guard)
-        {
+        let probe = ByPlace { hash: order.hash(place), place };
+        if let Some((resident, _)) = self.surely(|| self.map.remove_entry(&probe, guard), guard) {
             Self::forget(order, resident, guard);
+        }
+    }
+
+    /// Runs a lookup [`ByPlace`], which can miss while the map moves to a new table: the old one
+    /// still shows a key that has left, and that may have come back to another place.
+    #[inline(always)]
+    fn surely<R>(&self, look_up: impl Fn() -> Option<R>, guard: &LocalGuard<'_>) -> Option<R> {
+        let mut has_moved = false;
+        loop {
+            let found = look_up();
+            if found.is_some() || std::mem::replace(&mut has_moved, true) {
+                return found;
+            }
+            // An iterator finishes the move before it starts.
+            self.map.iter(guard);
         }
     }
 
@@ -265,7 +282,8 @@ impl<T: Send + Sync + 'static> Table<T> {
         let identified = order.identified.range((address.hash, 0)..=(address.hash, Place::MAX));
         identified
             .filter_map(|&(_, place)| {
-                self.map.get_key_value(&ByPlace { hash: order.hash(place), place }, guard)
+                let probe = ByPlace { hash: order.hash(place), place };
+                self.surely(|| self.map.get_key_value(&probe, guard), guard)
             })
             .chain(self.map.get_key_value(&address.borrowed(), guard))
             .filter(|(resident, _)| {
@@ -412,10 +430,11 @@ impl Hash for Resident {
     }
 }
 
+/// It must agree with the lookups by key, so it cannot go by the place.
 impl PartialEq for Resident {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.place == other.place
+        self.words == other.words
     }
 }
 

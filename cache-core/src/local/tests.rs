@@ -47,11 +47,13 @@ fn it_holds_the_last_write_and_never_more_than_its_capacity() {
         let mut rng = fastrand::Rng::with_seed(3);
         let (mut local, mut written) = (Local::new(500), HashMap::new());
         for step in 0..50_000 {
-            let n = rng.u64(..300);
+            // Other keys fall differently in the map, and make it move to new tables.
+            let n = step / 2000 * 300 + rng.u64(..300);
             match rng.u8(..4) {
                 0 => {
                     local.remove(n);
-                    written.retain(|other, _| other / 2 != n / 2);
+                    written.remove(&n);
+                    written.remove(&(n ^ 1));
                 }
                 1 => assert!(local.get(n).is_none_or(|item| Some(&item) == written.get(&n))),
                 _ => {
