@@ -25,6 +25,9 @@ pub enum Error {
     /// A later reload or `clear` overtook this reload, so its result was not published.
     #[error("the reload was overtaken by a later reload or a clear")]
     Superseded,
+    /// There is no set to change.
+    #[error(transparent)]
+    NotLoaded(#[from] NotLoaded),
 }
 
 /// Why Redis did not do what was asked. It never holds a password.

@@ -25,6 +25,8 @@
 //! | cache without macros | [`Cache`] and [`Policy`] |
 //! | hold a large set on every node | [`PreloadedSet`] |
 //! | limit concurrency in the fleet | [`Limiter`], or `#[limited]` |
+//! | limit a rate in the fleet | [`RateLimiter`], or `#[limited]` |
+//! | spend credits without a write for each | [`Budget`] |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod adapter;
@@ -52,12 +54,19 @@ mod policy;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod preload;
+mod rate;
 #[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod redis;
 mod registry;
 mod simple;
+mod spend;
 mod sync;
 mod value;
+
+/// Keeps other crates from implementing a trait. A `Marker` lets two traits have overlapping types.
+mod sealed {
+    pub trait Sealed<Marker = ()> {}
+}
 
 #[cfg(feature = "macros")]
 pub use cache_macros::{cached, invalidates, limited};
@@ -82,7 +91,9 @@ pub use self::observe::{FeedHealth, Inspection, Loader, Stats, Tier};
 pub use self::policy::{Amount, Empty, Options, Policy, Strategy};
 #[cfg(feature = "postgres")]
 pub use self::postgres::*;
-pub use self::preload::{Member, PreloadedSet, Progress, Snapshot};
+pub use self::preload::{Member, PreloadedSet, Progress, Schedule, Snapshot};
+pub use self::rate::{RateLimiter, RateReport, RateUsage};
 #[cfg(feature = "redis")]
 pub use self::redis::Credentials;
+pub use self::spend::{Balances, Budget, BudgetKey, BudgetReport, Hold, SpendError, Taken};
 pub use self::value::Value;

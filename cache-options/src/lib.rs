@@ -52,7 +52,7 @@ const MAY_BE_ZERO: Kind = Kind::Duration(Duration::ZERO);
 /// The options of a cache.
 pub const CACHE: &[Rule] = &[
     rule("ttl", POSITIVE, KEYED),
-    rule("refresh_after", POSITIVE, &["refresh"]),
+    rule("refresh_after", POSITIVE, &["refresh", "preload"]),
     rule("amount", Kind::Closure, &["quota"]),
     rule("live_below", Kind::Count(u64::MAX), &["quota"]),
     rule("per_second", Kind::Number, &["quota"]),
@@ -62,6 +62,7 @@ pub const CACHE: &[Rule] = &[
     rule("lifetime", Kind::Closure, KEYED),
     rule("tags_from", Kind::Closure, KEYED),
     rule("jitter", Kind::Number, KEYED),
+    rule("verify", Kind::Number, KEYED),
     rule("stale_if_error", MAY_BE_ZERO, KEYED),
     rule("hold_off", MAY_BE_ZERO, KEYED),
     rule("wait", POSITIVE, KEYED),
@@ -79,6 +80,9 @@ pub const LIMIT_LEASE: Rule = rule("lease", Kind::Duration(Duration::from_millis
 /// How long a permit lasts at most.
 pub const MAX_HOLD: Rule = rule("max_hold", POSITIVE, &[]);
 
+/// The time that a rate's limit is for.
+pub const RATE_PERIOD: Rule = rule("period", POSITIVE, &[]);
+
 /// How long Redis may take.
 pub const REDIS_TIMEOUT: Rule = rule("redis_timeout", POSITIVE, &[]);
 
@@ -88,7 +92,7 @@ impl Rule {
     pub fn check_strategy(&self, strategy: &str) -> Result<(), String> {
         let fix = match self.strategies {
             strategies if strategies.contains(&strategy) => return Ok(()),
-            [only] => format!("remove it, or use `strategy = \"{only}\"`"),
+            [one] | [one, "preload"] => format!("remove it, or use `strategy = \"{one}\"`"),
             _ => "remove it".to_owned(),
         };
         Err(format!("means nothing for the `{strategy}` strategy; {fix}"))
@@ -125,12 +129,40 @@ impl Rule {
             "jitter" if !(0.0..1.0).contains(&value) => {
                 Err(format!("is {value}, but must be at least 0 and less than 1"))
             }
+            "verify" if !(0.0..=1.0).contains(&value) => {
+                Err(format!("is {value}, but must be from 0 to 1"))
+            }
             "per_second" if !(value.is_finite() && value > 0.0) => {
                 Err(format!("is {value}, but must be more than 0"))
             }
             _ => Ok(()),
         }
     }
+}
+
+/// Reads a rate such as `50/s` or `1000/5m`, given a way to read durations. Fails with words that
+/// follow the option's name.
+pub fn parse_rate(
+    text: &str,
+    parse_duration: impl Fn(&str) -> Option<Duration>,
+) -> Result<(u32, Duration), String> {
+    let parse = || {
+        let (limit, period) = text.split_once('/')?;
+        // The period's number may be left out. `M` would be months, and nobody means that.
+        let period = period.trim();
+        let number =
+            if period.starts_with(|first: char| first.is_ascii_digit()) { "" } else { "1" };
+        let period =
+            parse_duration(&format!("{number}{period}")).filter(|_| !period.contains('M'))?;
+        Some((limit.trim().parse().ok()?, period))
+    };
+    let (limit, period) = parse().ok_or(
+        "must be a count and a period in lower case, such as \"50/s\", \"600/m\" or \"10/250ms\"",
+    )?;
+    RATE_PERIOD
+        .check_duration(period, "")
+        .map_err(|problem| format!("has a period that {problem}"))?;
+    Ok((limit, period))
 }
 
 /// The `ttl` of a strategy, unless one is given.

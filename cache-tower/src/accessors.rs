@@ -1,6 +1,10 @@
 //! Tower's usual ways to the inner service.
 
-use crate::{BackendService, CacheService, ConcurrencyLimit, Protocol, RoutesService, Subject};
+use cache_core::{Balances, BudgetKey};
+
+use crate::{
+    BackendService, BudgetService, CacheService, ConcurrencyLimit, Protocol, RoutesService, Subject,
+};
 
 macro_rules! accessors {
     ($([$($generics:tt)*] $service:ty;)*) => {$(
@@ -26,6 +30,7 @@ macro_rules! accessors {
 accessors! {
     [S, P: Protocol] CacheService<S, P>;
     [S, P: Subject] ConcurrencyLimit<S, P>;
+    [S, K: BudgetKey, B: Balances<K>] BudgetService<S, K, B>;
     [S] RoutesService<S>;
     [S] BackendService<S>;
 }

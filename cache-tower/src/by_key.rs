@@ -167,9 +167,15 @@ impl<R, K, V, T> Clone for ByKey<R, K, V, T> {
     }
 }
 
+impl<R, K, V, T> crate::sealed::Sealed for ByKey<R, K, V, T> {}
+
 impl<R: 'static, K: 'static, V: Keepable, T: 'static> Protocol for ByKey<R, K, V, T> {
     type Value = V;
     type Key = K;
+
+    fn adopts() -> bool {
+        cache_core::adapter::is_plain(std::any::type_name::<K>())
+    }
 
     fn prefix(&self, policy: &Policy<V>) -> String {
         format!("key:{}", policy.strategy().as_str())

@@ -1,4 +1,4 @@
-//! Caching and fleet-wide concurrency limits as tower layers, for axum, tonic and any other service.
+//! Caching, fleet-wide limits and budgets as tower layers, for axum, tonic and any other service.
 //!
 //! ```
 //! use std::time::Duration;
@@ -29,6 +29,7 @@ mod accessors;
 mod admin;
 mod audience;
 mod binding;
+mod budget;
 mod by_key;
 mod cache;
 mod future;
@@ -40,12 +41,18 @@ mod routes;
 mod scope;
 mod web;
 
+/// Keeps other crates from implementing a trait.
+mod sealed {
+    pub trait Sealed {}
+}
+
 #[cfg(feature = "admin")]
 pub use self::admin::{Admin, WeakToken};
 pub use self::audience::{Audience, Identity};
-pub use self::by_key::{ByKey, TimesOut, WaitsItsTurn};
+pub use self::budget::{BudgetLayer, BudgetService};
+pub use self::by_key::{ByKey, Keepable, OnTimeout, TimesOut, WaitsItsTurn};
 pub use self::cache::{
-    CacheHandle, CacheLayer, CacheService, NegativeCacheLayer, Protocol, QuotaCacheLayer,
+    CacheHandle, CacheLayer, CacheService, NegativeCacheLayer, Protocol, QuotaCacheLayer, Serve,
     StrategyLayer, kind,
 };
 pub use self::future::ResponseFuture;
@@ -53,8 +60,9 @@ pub use self::future::ResponseFuture;
 pub use self::grpc::Grpc;
 pub use self::http::{FindAmount, Http};
 pub use self::limit::{
-    ConcurrencyLimit, ConcurrencyLimitLayer, LimitByKey, LimitWeb, LimitedBody, Subject,
+    ConcurrencyLimit, ConcurrencyLimitLayer, LimitByKey, LimitLayer, LimitWeb, LimitedBody,
+    RateLimitLayer, Subject,
 };
 pub use self::routes::{Route, RouteError, Routes, RoutesBuilder, RoutesService};
 pub use self::scope::{BackendLayer, BackendService};
-pub use self::web::{CacheBody, CachedResponse, ReplayBody, Web};
+pub use self::web::{CacheBody, CachedResponse, Origin, Payload, ReplayBody, Web};

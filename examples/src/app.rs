@@ -10,9 +10,10 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post, put};
 use axum::{Extension, Json, Router};
-use cache_core::Policy;
+use cache_core::{Backend, Policy};
 use cache_tower::{
-    Audience, CacheLayer, ConcurrencyLimitLayer, NegativeCacheLayer, QuotaCacheLayer, Routes,
+    Audience, BudgetLayer, CacheLayer, ConcurrencyLimitLayer, NegativeCacheLayer, QuotaCacheLayer,
+    Routes,
 };
 use serde_json::{Value, json};
 
@@ -27,7 +28,7 @@ pub struct Shop {
     pub partner: Arc<Partner>,
 }
 
-/// Stands for another company's API, which allows three calls at a time.
+/// Stands for another company's API, which allows three calls at a time and fifty a second.
 #[derive(Default)]
 pub struct Partner {
     calls: AtomicUsize,
@@ -43,11 +44,12 @@ pub struct Layers {
     pub quota: QuotaCacheLayer,
     pub wishlist: NegativeCacheLayer,
     pub partner: ConcurrencyLimitLayer,
+    pub credits: BudgetLayer<u32, Db>,
     pub routes: Routes,
 }
 
 impl Layers {
-    pub fn new(routes: Routes) -> Self {
+    pub fn new(routes: Routes, db: &Db) -> Self {
         Self {
             related: CacheLayer::http(Audience::Public, Policy::ttl(Duration::from_secs(60)))
                 .tags(["product:{id}"]),
@@ -57,12 +59,17 @@ impl Layers {
             quota: QuotaCacheLayer::http(Audience::extension::<UserId>(), "/remaining")
                 .policy(|policy| policy.min_ttl(Duration::from_secs(5))),
             wishlist: NegativeCacheLayer::http(Audience::Public),
-            partner: ConcurrencyLimitLayer::http("partner", 3).queue(Duration::from_secs(2)).label(
-                |request| {
+            partner: ConcurrencyLimitLayer::http("partner", 3)
+                .rate(50, Duration::from_secs(1))
+                .queue(Duration::from_secs(2))
+                .label(|request| {
                     let purpose =
                         request.headers.get("x-purpose").and_then(|purpose| purpose.to_str().ok());
                     purpose.unwrap_or(request.uri.path()).to_owned()
-                },
+                }),
+            credits: BudgetLayer::http(
+                Backend::current().budget("credits", db.clone()),
+                |request| request.extensions.get::<UserId>().map(|user| user.0),
             ),
             routes,
         }
@@ -85,6 +92,7 @@ pub fn router(shop: Shop, layers: Option<&Layers>) -> Router {
             }),
         )
         .route("/orders/{product}", post(order))
+        .route("/messages", layered!(post(async || "sent"), credits))
         // Outside the caches, so that it runs for hits too.
         .layer(axum::middleware::map_request(authenticate));
     let app = Router::new()
@@ -103,7 +111,10 @@ pub fn router(shop: Shop, layers: Option<&Layers>) -> Router {
         )
         .route("/categories/{id}/revenue", by_id(async |repo, id| repo.revenue(id).await.map(Some)))
         .route("/reports/{day}", by_id(async |repo, day| repo.report(day).await.map(Some)))
-        .route("/users/{id}/tester", by_id(async |repo, id| repo.is_tester(id).await.map(Some)))
+        .route(
+            "/users/{id}/tester",
+            by_id(async |repo, id| repo.is_tester(id).await.map(Some)).put(set_tester),
+        )
         .route("/users/{id}/coupons", post(grant_coupon))
         .route("/users/{id}/wishlist", layered!(get(wishlist).post(wish), wishlist))
         .route("/partner/{millis}", layered!(post(partner), partner))
@@ -219,6 +230,14 @@ async fn set_price(
     shop.repo.set_price(id, price.into()).await
 }
 
+async fn set_tester(
+    State(shop): State<Shop>,
+    Path(user): Path<u32>,
+    Json(is_tester): Json<bool>,
+) -> Result<()> {
+    shop.repo.set_tester(user, is_tester).await
+}
+
 async fn grant_coupon(
     State(shop): State<Shop>,
     Path(user): Path<u32>,
@@ -237,7 +256,7 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let status = match self {
             Self::Refused => StatusCode::CONFLICT,
-            Self::Busy(_) | Self::NotLoaded(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Busy(_) | Self::NotLoaded(_) | Self::Cache(_) => StatusCode::SERVICE_UNAVAILABLE,
             Self::Database(_) | Self::Task(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         (status, self.to_string()).into_response()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use cache_core::{Backend, Cache, Policy, PreloadedSet, cached, invalidates};
+use cache_core::{Backend, Cache, Policy, PreloadedSet, Schedule, cached, invalidates};
 
 use crate::repository::{Product, Repo, Report, Repository, Result};
 
@@ -58,6 +58,15 @@ impl Cached {
             testers: backend.preloaded_set("shop::testers"),
         }
     }
+
+    /// One node in the fleet does it, which catches the changes that did not go through the shop.
+    pub fn reload_testers_every(&self, period: Duration) -> Schedule {
+        let db = self.db.clone();
+        self.testers.reload_every(period, move || {
+            let db = db.clone();
+            async move { db.testers(0..=u64::MAX).await }
+        })
+    }
 }
 
 #[async_trait]
@@ -98,6 +107,15 @@ impl Repository for Cached {
 
     async fn testers(&self, ids: RangeInclusive<u64>) -> Result<Vec<u32>> {
         self.db.testers(ids).await
+    }
+
+    /// Only the one id travels to the other nodes.
+    async fn set_tester(&self, user: u32, is_tester: bool) -> Result<()> {
+        self.db.set_tester(user, is_tester).await?;
+        match is_tester {
+            true => Ok(self.testers.insert([user]).await?),
+            false => Ok(self.testers.remove([user]).await?),
+        }
     }
 
     /// Each cached page that showed the price goes with it.

@@ -61,7 +61,8 @@ pub async fn compare(routes: Routes) -> anyhow::Result<()> {
     let plain = Shop { repo: Arc::new(db.clone()), db, partner: Arc::default() };
     let before = traffic(router(plain.clone(), None)).await?;
 
-    let (db, layers) = (open("cached")?, Layers::new(routes));
+    let db = open("cached")?;
+    let layers = Layers::new(routes, &db);
     let repo = crate::with_caches(&db).await?;
     let cached = Shop { repo: repo.clone(), db, partner: Arc::default() };
     let after = traffic(router(cached.clone(), Some(&layers))).await?;
@@ -100,6 +101,13 @@ pub async fn compare(routes: Routes) -> anyhow::Result<()> {
         peak(&cached)
     );
 
+    let messages =
+        requests().take(REQUESTS).filter(|(_, _, path, _)| path == "/me/messages").count();
+    println!(
+        "BudgetLayer: {messages} messages were paid for with {} statements",
+        cached.db.queries("credits")
+    );
+
     let reloaded = pages_that_a_price_reloads(router(cached, Some(&layers)), 42).await?;
     println!(
         "Product 42 got a new price. Of ten cached pages of the list, these were loaded again: {reloaded:?}"
@@ -134,7 +142,7 @@ pub async fn pages_that_a_price_reloads(
 /// A request's row if it has one, its method, its path and its user.
 type Planned = (Option<usize>, &'static str, String, u32);
 
-/// One in a hundred is a write, and the partner's calls come in bursts.
+/// One in a hundred is a write. Messages and the partner's calls come in bursts.
 fn requests() -> impl Iterator<Item = Planned> {
     let mut rng = fastrand::Rng::with_seed(1);
     (0_u64..).map(move |n| {
@@ -146,6 +154,7 @@ fn requests() -> impl Iterator<Item = Planned> {
             (_, 0) => (None, "PUT", format!("/products/{product}/price"), id),
             (_, 100) => (None, "POST", format!("/users/{product}/coupons"), id),
             (_, 200) => (None, "POST", format!("/me/orders/{product}"), product),
+            (_, 201..215) => (None, "POST", "/me/messages".into(), 1),
             _ => (Some(row), "GET", (ROWS[row].path)(id), id),
         }
     })

@@ -4,6 +4,7 @@
 
 mod app;
 mod cached;
+mod credits;
 mod db;
 mod demo;
 mod operations;
@@ -88,7 +89,9 @@ async fn serve(port: u16, db: &Path, routes: Routes, with_traffic: bool) -> anyh
     let repo = with_caches(&db).await?;
     #[cfg(unix)]
     tokio::spawn(reload_on_hangup(routes.clone()));
-    let app = app::router(Shop { repo, db, partner: Arc::default() }, Some(&Layers::new(routes)));
+    let _schedule = repo.reload_testers_every(std::time::Duration::from_secs(600));
+    let layers = Layers::new(routes, &db);
+    let app = app::router(Shop { repo, db, partner: Arc::default() }, Some(&layers));
     let app = app.merge(operations);
     println!("The shop is at http://{address}/products/7");
     println!("Its metrics are at http://{address}/metrics");

@@ -19,6 +19,8 @@ pub enum Error {
     #[error(transparent)]
     NotLoaded(#[from] cache_core::NotLoaded),
     #[error(transparent)]
+    Cache(#[from] cache_core::Error),
+    #[error(transparent)]
     Database(#[from] rusqlite::Error),
     #[error(transparent)]
     Task(#[from] tokio::task::JoinError),
@@ -48,6 +50,7 @@ pub trait Repository: Send + Sync {
     async fn is_tester(&self, user: u32) -> Result<bool>;
     async fn testers(&self, ids: RangeInclusive<u64>) -> Result<Vec<u32>>;
 
+    async fn set_tester(&self, user: u32, is_tester: bool) -> Result<()>;
     async fn set_price(&self, id: u32, price: i64) -> Result<()>;
     async fn grant_coupon(&self, user: u32, amount: i64) -> Result<()>;
     /// Takes one from the stock and from the user's quota, and records the order, as one transaction.

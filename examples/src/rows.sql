@@ -6,6 +6,7 @@ CREATE TABLE orders (user INTEGER, product INTEGER, day INTEGER);
 CREATE TABLE reviews (product INTEGER, stars INTEGER);
 CREATE TABLE wishes (user INTEGER, product INTEGER);
 CREATE TABLE coupons (user INTEGER, amount INTEGER);
+CREATE TABLE credits (user INTEGER PRIMARY KEY, amount INTEGER CHECK (amount >= 0), last_taken INTEGER);
 
 WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < :users)
 INSERT INTO users SELECT id, id % 2, iif(id % 10 = 3, 50, 6000) FROM n;
@@ -15,6 +16,7 @@ SELECT id, 'Product ' || id, 1 + id % 20, 100 + id * 37 % 9000, iif(id % 10 = 3,
 INSERT INTO orders SELECT 1 + id * 7919 % 5000, 1 + id * 31 % :products, id % 30 FROM users WHERE id <= 60000;
 INSERT INTO reviews SELECT 1 + id % :products, 1 + id * id % 5 FROM users WHERE id <= 40000;
 INSERT INTO coupons SELECT id, 500 FROM users WHERE id % 10 = 0 AND id <= 5000;
+INSERT INTO credits SELECT id, 100000, 0 FROM users WHERE id <= 5000;
 INSERT INTO wishes SELECT user, 7 FROM coupons;
 
 CREATE INDEX wishes_by_user ON wishes (user);

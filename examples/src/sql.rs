@@ -63,6 +63,10 @@ impl Repository for Db {
             .await
     }
 
+    async fn set_tester(&self, user: u32, is_tester: bool) -> Result<()> {
+        self.write("UPDATE users SET tester = ? WHERE id = ?", (is_tester, user)).await
+    }
+
     async fn set_price(&self, id: u32, price: i64) -> Result<()> {
         self.write("UPDATE products SET price = ? WHERE id = ?", (price, id)).await
     }

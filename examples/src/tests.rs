@@ -74,7 +74,7 @@ async fn having_no_coupons_is_cached_until_one_is_granted() {
 #[tokio::test(start_paused = true)]
 async fn a_write_reaches_the_routes_that_layers_cache() {
     with_shop(async |repo, db| {
-        let layers = Layers::new(Routes::from_file(crate::CONFIG).unwrap());
+        let layers = Layers::new(Routes::from_file(crate::CONFIG).unwrap(), &db);
         let shop = Shop { repo: Arc::new(repo), db: db.clone(), partner: Arc::default() };
         let app = router(shop.clone(), Some(&layers));
         let send = async |method, path| {
@@ -101,12 +101,24 @@ async fn a_write_reaches_the_routes_that_layers_cache() {
 #[tokio::test(start_paused = true)]
 async fn a_new_price_reloads_only_the_page_that_showed_it() {
     with_shop(async |repo, db| {
-        let layers = Layers::new(Routes::from_file(crate::CONFIG).unwrap());
+        let layers = Layers::new(Routes::from_file(crate::CONFIG).unwrap(), &db);
         let app = router(Shop { repo: Arc::new(repo), db, partner: Arc::default() }, Some(&layers));
         assert_eq!(
             crate::demo::pages_that_a_price_reloads(app, 42).await.unwrap(),
             ["/products?page=4"]
         );
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_test_user_shows_at_once_and_reloads_nothing() {
+    with_shop(async |repo, db| {
+        repo.testers.replace([1]).await.unwrap();
+        repo.set_tester(2, true).await.unwrap();
+        repo.set_tester(1, false).await.unwrap();
+        assert!(repo.is_tester(2).await.unwrap() && !repo.is_tester(1).await.unwrap());
+        assert_eq!(db.queries("testers"), 0);
     })
     .await;
 }

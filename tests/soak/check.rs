@@ -25,6 +25,8 @@ pub fn check(history: &History, coverage: &mut Coverage) -> Verdict {
     checker.misses_share_one_load()?;
     checker.copies_expire()?;
     checker.warm_nodes_stay_warm()?;
+    checker.no_window_admits_too_many()?;
+    checker.credit_is_neither_made_nor_lost_unseen()?;
     checker.permits_keep_to_the_limit()
 }
 
@@ -194,6 +196,36 @@ impl<'a> Checker<'a> {
             self.require(15, !read.loaded && (read.was_local || !is_calm), read)?;
         }
         Ok(())
+    }
+
+    /// A request was admitted at some time between its asking and its answer.
+    fn no_window_admits_too_many(&mut self) -> Verdict {
+        let (History { admissions, rollback, .. }, (limit, period)) = (self.history, RATE);
+        for first in admissions {
+            let window = first.start..first.start + period;
+            // A Redis that restarts from a file has forgotten the latest admissions.
+            if rollback
+                .as_ref()
+                .is_none_or(|lost| window.end < lost.start || lost.end < window.start)
+            {
+                let is_within = |other: &&std::ops::Range<Time>| {
+                    window.contains(&other.start) && window.contains(&other.end)
+                };
+                let within: Vec<_> = admissions.iter().filter(is_within).collect();
+                self.require(19, within.len() <= limit, within)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn credit_is_neither_made_nor_lost_unseen(&mut self) -> Verdict {
+        let credit = self.history.credit;
+        let lost = credit.paid_in.checked_sub(credit.spent + credit.balance);
+        self.require(
+            17,
+            credit.overdrafts == 0 && lost.is_some_and(|lost| lost <= credit.in_doubt),
+            credit,
+        )
     }
 
     fn permits_keep_to_the_limit(&mut self) -> Verdict {

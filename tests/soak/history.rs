@@ -13,6 +13,7 @@ pub type Entry = (Kind, u64);
 pub const NODES: usize = 3;
 pub const KEYS: u64 = 12;
 pub const PERMITS: usize = 3;
+pub const RATE: (usize, Duration) = (5, ms(200));
 pub const LOCAL_TTL: Duration = ms(150);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +84,17 @@ pub struct Invalidation {
     pub confirmed: bool,
 }
 
+/// Where a round's credit has gone. The last two are known once the nodes have shut down.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Credit {
+    pub paid_in: u64,
+    pub spent: u64,
+    /// How often more had been spent than paid in.
+    pub overdrafts: u64,
+    pub balance: u64,
+    pub in_doubt: u64,
+}
+
 #[derive(Default)]
 pub struct History {
     pub operations: u64,
@@ -95,6 +107,9 @@ pub struct History {
     pub invalidations: HashMap<Entry, Vec<Invalidation>>,
     /// From each grant to the last time that its holder saw the permit as not lost.
     pub permits: Vec<Range<Time>>,
+    /// From each request that the rate admitted to its answer.
+    pub admissions: Vec<Range<Time>>,
+    pub credit: Credit,
     /// For each node, the times at which Redis had confirmed all its invalidations.
     pub drained: [Vec<Time>; NODES],
     /// The times at which a fault was on, a node was unhealthy, or this process had stalled.

@@ -1,5 +1,6 @@
 //! Tests that say more the longer they run. By default they take seconds; see `scripts/soak`.
 
+mod bank;
 mod check;
 mod faults;
 mod history;
@@ -32,7 +33,7 @@ async fn histories_under_faults_keep_the_promises() {
         (setting("SOAK_OPERATIONS").unwrap_or(0), std::env::var_os("TEST_ON_CLUSTER").is_some());
     for seed in setting("SEED").unwrap_or(1).. {
         // A busy machine may leave no calm stretch in which to check promise 2.
-        if started.elapsed() > length && operations >= least && checked.len() == 7 {
+        if started.elapsed() > length && operations >= least && checked.len() == 9 {
             break;
         }
         assert!(

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use cache_core::{Backend, Cache, Policy};
+use cache_core::{Backend, Budget, Cache, Policy};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
+use crate::bank::Bank;
 use crate::faults::Servers;
 use crate::history::*;
 use crate::ms;
@@ -19,6 +20,7 @@ const LEASE: Duration = ms(300);
 struct Recorder {
     began: Instant,
     history: Mutex<History>,
+    bank: Arc<Bank>,
     stormy: AtomicBool,
     done: AtomicBool,
 }
@@ -46,13 +48,17 @@ pub async fn round(seed: u64, is_cluster: bool) -> History {
     let recorder = Arc::new(Recorder {
         began: Instant::now(),
         history: Mutex::default(),
+        bank: Bank::new(rng.fork()).into(),
         stormy: false.into(),
         done: false.into(),
     });
     let mut tasks = vec![tokio::spawn(monitor(recorder.clone(), nodes.clone()))];
     tasks.extend(warm.into_iter().map(|cache| tokio::spawn(stay_warm(recorder.clone(), cache))));
+    let budgets: Vec<_> =
+        nodes.iter().map(|node| node.budget("credits", recorder.bank.clone())).collect();
     for at in 0..NODES * crate::setting("SOAK_CLIENTS").unwrap_or(5) as usize {
-        tasks.push(tokio::spawn(Client::new(&recorder, &nodes, at % NODES).run(rng.fork())));
+        let client = Client::new(&recorder, &nodes, at % NODES, budgets[at % NODES].clone());
+        tasks.push(tokio::spawn(client.run(rng.fork())));
     }
 
     sleep(ms(1000)).await;
@@ -65,7 +71,10 @@ pub async fn round(seed: u64, is_cluster: bool) -> History {
     recorder.done.store(true, SeqCst);
     let ended = timeout(ms(30_000), futures::future::try_join_all(tasks)).await;
     ended.unwrap_or_else(|_| panic!("SEED={seed}: an operation hangs")).unwrap();
+    futures::future::join_all(nodes.iter().map(Backend::shutdown)).await;
     let mut history = std::mem::take(&mut *recorder.history());
+    history.credit.balance = recorder.bank.balance();
+    history.credit.in_doubt = budgets.iter().map(|budget| budget.stats().in_doubt).sum();
     history
         .invalidations
         .values_mut()
@@ -109,6 +118,7 @@ struct Client {
     recorder: Arc<Recorder>,
     node: usize,
     backend: Backend,
+    credits: Budget<(), Arc<Bank>>,
     caches: [Cache<u64, Option<Operation>>; 5],
     /// Each is loaded from the one before, and the first from one of `caches`.
     outer: [Cache<(u8, u64), Option<Operation>>; 2],
@@ -141,7 +151,12 @@ impl Drop for Loading {
 }
 
 impl Client {
-    fn new(recorder: &Arc<Recorder>, nodes: &[Backend], node: usize) -> Self {
+    fn new(
+        recorder: &Arc<Recorder>,
+        nodes: &[Backend],
+        node: usize,
+        credits: Budget<(), Arc<Bank>>,
+    ) -> Self {
         let backend = nodes[node].clone();
         let caches = Kind::ALL.map(|kind| {
             let (name, policy) = (format!("{kind:?}"), Policy::ttl(kind.ttl()).lease(LEASE));
@@ -160,7 +175,7 @@ impl Client {
         let outer = ["middle", "outer"].map(|name| {
             backend.cache(name, Policy::ttl(ms(60_000)).lease(LEASE).local_ttl(LOCAL_TTL))
         });
-        Self { recorder: recorder.clone(), node, backend, caches, outer }
+        Self { recorder: recorder.clone(), node, backend, credits, caches, outer }
     }
 
     async fn run(self, mut rng: Rng) {
@@ -182,6 +197,8 @@ impl Client {
                         .await,
                 ),
                 60..80 => self.hold_permit(patience, &mut rng).await,
+                150..170 => self.pass_rate(patience, &mut rng).await,
+                170..220 => self.spend(patience, &mut rng).await,
                 80..130 => {
                     self.read(
                         operation,
@@ -318,6 +335,31 @@ impl Client {
         covered.into_iter().for_each(|entry| {
             history.invalidations.entry(entry).or_default().push(invalidation.clone())
         });
+    }
+
+    async fn pass_rate(&self, patience: Duration, rng: &mut Rng) {
+        let rate = self.backend.rate_limiter("partner", RATE.0 as u32, RATE.1);
+        let (asked, wait) = (self.recorder.now(), ms(rng.u64(..3) * 5));
+        if let Ok(Ok(())) = timeout(patience, rate.acquire(wait)).await {
+            self.recorder.history().admissions.push(asked..self.recorder.now());
+        }
+    }
+
+    /// Top-ups are a little less than what is asked for, so the balance often runs out.
+    async fn spend(&self, patience: Duration, rng: &mut Rng) {
+        if rng.u8(..100) == 0 {
+            let amount = rng.u64(..1000);
+            self.recorder.history().credit.paid_in += amount;
+            return self.recorder.bank.top_up(amount);
+        }
+        let Ok(Ok(hold)) = timeout(patience, self.credits.reserve(&(), rng.u64(..30))).await else {
+            return;
+        };
+        let cost = rng.u64(..=hold.amount());
+        hold.settle(cost);
+        let credit = &mut self.recorder.history().credit;
+        credit.spent += cost;
+        credit.overdrafts += u64::from(credit.spent > credit.paid_in);
     }
 
     async fn hold_permit(&self, patience: Duration, rng: &mut Rng) {

@@ -126,7 +126,9 @@ async fn an_error_names_the_file_the_line_and_the_fix() {
         (with("live_below = 5"), 5, "means nothing for the `ttl` strategy"),
         (with("max_body = -1"), 5, "a whole number"),
         (with("tags = [\"p:{idd}\"]"), 5, "it has `id`"),
-        (with("limit = { name = \"a\" }"), 5, "`name` and `max`"),
+        (with("limit = { name = \"a\" }"), 5, "a `max` or a `rate`"),
+        (with("limit = { name = \"a\", rate = \"50/S\" }"), 5, "in lower case"),
+        (with("limit = { name = \"a\", rate = \"5/s\", lease = \"1s\" }"), 5, "nothing for a rate"),
         (
             format!("{}empty_ttl = \"1s\"", with("").replace("\"ttl\"", "\"negative\"")),
             5,

@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 
+mod budgets;
 mod config;
 mod engine;
 mod layers;
@@ -13,3 +14,5 @@ mod postgres;
 mod preload;
 mod processes;
 mod production;
+mod rates;
+mod sets;

@@ -199,3 +199,24 @@ async fn equal_maps_are_one_key_in_two_processes() {
         Ok(7)
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn another_process_takes_over_a_scheduled_reload_from_one_that_is_killed() {
+    let origin = Origin::new(7);
+    if let Some(url) = as_child() {
+        origin.hold(1);
+        let _schedule =
+            crate::sets::schedule(&connect(&url).await.preloaded_set("blocked"), MINUTE, &origin);
+        origin.reaches(1).await;
+        return stay().await;
+    }
+    let fleet = Fleet::on_redis();
+    let mut loader = Process::start(&fleet.redis().url(), |_| {});
+    let set = fleet.node().await.preloaded_set("blocked");
+    let _schedule = crate::sets::schedule(&set, MINUTE, &origin);
+    tokio::time::sleep(ms(1200)).await;
+    assert_eq!(origin.loads(), 0);
+    loader.kill();
+    tokio::time::sleep(secs(3)).await;
+    eventually(async || set.contains(&7).await == Ok(true)).await;
+}

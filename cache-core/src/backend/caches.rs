@@ -10,7 +10,7 @@ use super::Backend;
 use crate::engine::{Blueprint, Engine};
 use crate::key::is_plain;
 use crate::policy::Settings;
-use crate::preload::{Format, Members, Preload};
+use crate::preload::{Contents, Format, Preload};
 use crate::registry::{Claimant, Owner};
 use crate::value::Functions;
 use crate::{Cache, ConfigError, Member, Policy, PreloadedSet, Strategy, Value};
@@ -55,7 +55,7 @@ impl Backend {
             name,
             owner,
             Settings::new(Strategy::Ttl),
-            Members::format(),
+            Contents::format(),
         ))
     }
 
@@ -104,7 +104,11 @@ impl Backend {
             self.registry().enlist(Preload::new(self.hub(), name, Ok(&settings), format.clone()))
         };
         let preload = owner.and_then(|owner| {
-            self.registry().claim(name, Claimant { owner, settings: settings.clone() }, make)
+            // The rules for a cache hold, but that there is no `ttl` to refresh before.
+            let strategy =
+                if settings.refresh_after.is_some() { Strategy::Refresh } else { Strategy::Ttl };
+            let settings = Settings { strategy, ttl: cache_options::LONGEST, ..settings.clone() };
+            self.registry().claim(name, Claimant { owner, settings }, make)
         });
         preload.unwrap_or_else(|fault| {
             tracing::error!(cache = name, error = %fault, "the preloaded data is misconfigured, so it is never kept");

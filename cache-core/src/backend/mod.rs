@@ -28,8 +28,10 @@ use crate::clock::Clock;
 use crate::hub::Hub;
 use crate::limit::Ledgers;
 use crate::node::{Node, TagId, Target};
+use crate::rate::Rates;
 use crate::redis::Remote;
 use crate::registry::Registry;
+use crate::spend::Budgets;
 use crate::{Error, FeedHealth, Invalidation, RedisError};
 
 /// One node: its caches and limits, and its connection to the rest of the fleet.
@@ -42,6 +44,8 @@ struct Inner {
     hub: Arc<Hub>,
     registry: Registry,
     ledgers: Arc<Ledgers>,
+    rates: Arc<Rates>,
+    budgets: Budgets,
     #[cfg(feature = "config")]
     file: std::sync::OnceLock<std::path::PathBuf>,
     #[cfg(feature = "postgres")]
@@ -109,6 +113,8 @@ impl Backend {
         let hub = Arc::new(Hub::new(node, remote, max_value_size));
         let backend = Self(Arc::new(Inner {
             ledgers: Arc::new(Ledgers::new(&hub)),
+            rates: Rates::new(&hub),
+            budgets: Budgets::default(),
             hub: hub.clone(),
             registry: Registry::default(),
             #[cfg(feature = "config")]
@@ -135,6 +141,8 @@ impl Backend {
     fn do_chores(&self, has_swept: bool) {
         if has_swept {
             self.registry().sweep();
+            self.0.rates.sweep();
+            self.0.budgets.sweep();
         }
         #[cfg(feature = "metrics")]
         if !self.hub().for_tests {
@@ -189,11 +197,12 @@ impl Backend {
         }
     }
 
-    /// Sends pending invalidations, gives back leases and permits, and disconnects. It waits up to
-    /// three seconds for Redis. Afterwards the backend behaves as it does in an outage.
+    /// Sends pending invalidations, gives back credit, leases and permits, and disconnects. It waits
+    /// up to five seconds for budgets' stores, and three for Redis. Afterwards the backend behaves as it does in an outage.
     ///
     /// Gives the number of invalidations that it could not send, which it also logs.
     pub async fn shutdown(&self) -> usize {
+        self.0.budgets.shut_down().await;
         self.ledgers().release_all();
         self.hub().feeds.shutdown().await;
         let Some(remote) = &self.hub().remote else { return 0 };

@@ -98,6 +98,12 @@ impl Codec {
         self.shape(value, Purpose::Size).map_or(0, |shape| shape.size)
     }
 
+    /// Whether two values have the same contents. Without a comparison, order does not count.
+    pub(crate) fn is_same(&self, one: &dyn Any, other: &dyn Any) -> bool {
+        let sum = |value| self.shape(value, Purpose::Sum).ok().map(|shape| shape.sum);
+        sum(one) == sum(other) && self.compare.is_none_or(|compare| compare(one, other))
+    }
+
     /// Bytes that [`decode`](Self::decode) to this value.
     pub(crate) fn encode(&self, value: &dyn Any) -> Result<Vec<u8>, Unshareable> {
         let shape =

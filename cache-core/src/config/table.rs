@@ -197,6 +197,14 @@ impl<'a> Table<'a> {
         Ok(duration)
     }
 
+    /// A rate such as `"50/s"`.
+    pub fn rate(&self, key: &str) -> Result<Option<(u32, Duration)>, FileError> {
+        let Some(word) = self.word(key)? else { return Ok(None) };
+        cache_options::parse_rate(word.text, |period| humantime::parse_duration(period).ok())
+            .map(Some)
+            .map_err(|problem| word.error(format!("`{key}` {problem}")))
+    }
+
     /// The options of a policy that the table has.
     pub fn tuning(&self) -> Result<Tuning, FileError> {
         let mut tuning = Tuning::default();

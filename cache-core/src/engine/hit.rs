@@ -1,5 +1,7 @@
 //! A read that finds a fresh value in this process. It takes no lock and allocates nothing.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use serde::Serialize;
 
 use super::watch::Watch;
@@ -90,6 +92,7 @@ impl Engine {
         let is_hit = copy.has_tags_of(tagger)
             && (copy.is_surely_fresh(&self.node)
                 || copy.is_fresh(&self.node, self.settings().local_ttl))
+            && !(self.verifies.load(Relaxed) && self.draw_check())
             && visit(&copy.value, Age(&self.node.clock, &copy.born));
         if is_hit {
             self.stats.record_local_hit(&self.name, guard.thread_id());

@@ -24,13 +24,14 @@ mod shared;
 mod soon;
 mod store;
 mod ticket;
+mod verify;
 mod wait;
 mod watch;
 mod write;
 
 use std::any::Any;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwapOption;
@@ -85,6 +86,9 @@ pub struct Engine {
     table: Table<LocalCopy>,
     node: Arc<Node>,
     identifies: bool,
+    /// Whether `verify` is on, and how many hits it has drawn that no reader has taken on yet.
+    verifies: AtomicBool,
+    owed_checks: AtomicU32,
     stats: Counters,
     state: Mutex<State>,
     name: Arc<str>,
@@ -167,6 +171,8 @@ impl Engine {
             table: Table::new(&hub.budget),
             node: hub.node.clone(),
             identifies,
+            verifies: false.into(),
+            owed_checks: 0.into(),
             stats: Counters::default(),
             state: Mutex::new(state),
             name: name.clone(),
@@ -192,11 +198,12 @@ impl Engine {
         engine
     }
 
-    /// Tells the node what the settings ask of it.
+    /// Puts into effect the settings that are not read on each call.
     fn announce_settings(&self) {
         let settings = self.settings();
         self.node.remember_tags_for(settings.hold_off);
         self.node.hearing.serve(settings.local_ttl);
+        self.start_or_stop_verifying();
     }
 
     #[inline]

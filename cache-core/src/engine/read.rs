@@ -7,6 +7,7 @@ use super::decide::Waiter;
 use super::flight::{Flight, FlightRef, Lead, Start, Waiters};
 use super::marks::Mark;
 use super::shared::Take;
+use super::verify::Check;
 use super::wait::Joined;
 use super::watch::Watch;
 use super::{Call, Engine, Hit, Refresh, Soon, Source, Ticket};
@@ -88,6 +89,7 @@ impl Engine {
         };
         match reader.run(self, Next::Retry).await.unwrap_or(Step::TimedOut) {
             Step::Hit(hit) | Step::Stale(hit, _) if !suits(&hit) => None,
+            Step::Load(ticket) if ticket.checked().is_some_and(|hit| !suits(hit)) => None,
             step => Some(reader.finish(self, step)),
         }
     }
@@ -109,6 +111,7 @@ impl Engine {
                 Outcome::StaleHit => (Outcome::StaleHit, "refreshing"),
                 fresh => (fresh, "fresh"),
             },
+            Step::Load(ticket) if ticket.checked().is_some() => (Outcome::LocalHit, "verifying"),
             Step::Load(ticket) if ticket.is_pass() => (Outcome::Pass, reason),
             Step::Load(_) => (Outcome::Miss, reason),
             Step::TimedOut => (Outcome::Timeout, "another_load"),
@@ -243,6 +246,7 @@ impl Reader {
         let is_first = self.first_later_flight == u64::MAX;
         let now = if is_first { self.waiter.began } else { engine.node.clock.now() };
         let must_ask = engine.must_ask_redis(self.mode);
+        let entry_to_check = engine.take_check(&self.key).filter(|_| self.call.store);
         let guard = engine.table.guard();
         let mut state = engine.state.lock();
         self.first_later_flight = self.first_later_flight.min(state.flights.next_id);
@@ -255,9 +259,15 @@ impl Reader {
             if serves && is_unbroken && now < self.good_until(copy).min(trusted_until) && !must_ask
             {
                 drop(state);
-                return engine
-                    .hit_of(copy, Source::Local, now)
-                    .map_or(Next::WouldWait, |hit| self.serve(engine, hit));
+                return match (engine.hit_of(copy, Source::Local, now), entry_to_check) {
+                    (Some(hit), Some(entry)) if !hit.stale => {
+                        let check =
+                            Check { engine: engine.clone(), key: self.key.clone(), hit, entry };
+                        Next::Done(Step::Load(Ticket::verify(check)))
+                    }
+                    (Some(hit), _) => self.serve(engine, hit),
+                    (None, _) => Next::WouldWait,
+                };
             }
             is_refresh = serves && self.wants_fresh() && now < copy.times().usable_until;
             self.reason = if copy.is_alive() { "expired" } else { "invalidated" };

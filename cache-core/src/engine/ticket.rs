@@ -14,6 +14,7 @@ use super::load::Load;
 use super::marks::Mark;
 use super::shared::Grant;
 use super::store::Draft;
+use super::verify::Check;
 use super::watch::Watch;
 use super::{Call, Engine, Hit, Kept, Soon};
 use crate::clock::Instant;
@@ -46,6 +47,19 @@ enum Role {
     Uncached(Arc<Engine>),
     /// It is as if there were no cache: what the loader reads goes to the load around it.
     Bypass(Arc<Engine>),
+    /// The result is compared with a hit.
+    Verify(Box<Check>),
+}
+
+impl Role {
+    #[inline]
+    fn engine(&self) -> &Arc<Engine> {
+        match self {
+            Self::Lead(load) => &load.lead.engine,
+            Self::Pass(engine, _) | Self::Uncached(engine) | Self::Bypass(engine) => engine,
+            Self::Verify(check) => &check.engine,
+        }
+    }
 }
 
 impl Ticket {
@@ -97,6 +111,17 @@ impl Ticket {
         Self::new(Role::Bypass(engine.clone()), u64::MAX, engine.node.clock.now())
     }
 
+    pub(super) fn verify(check: Check) -> Self {
+        let now = check.engine.node.clock.now();
+        Self::new(Role::Verify(check.into()), u64::MAX, now)
+    }
+
+    /// The hit that its result is to be compared with.
+    #[inline]
+    pub(super) fn checked(&self) -> Option<&Hit> {
+        if let Role::Verify(check) = &self.role { Some(&check.hit) } else { None }
+    }
+
     pub(super) fn report_to(&mut self, watch: Box<Watch>) {
         self.watch = Some(watch);
     }
@@ -104,10 +129,7 @@ impl Ticket {
     /// The cache that it is a turn in.
     #[inline]
     pub fn engine(&self) -> &Arc<Engine> {
-        match &self.role {
-            Role::Lead(load) => &load.lead.engine,
-            Role::Pass(engine, _) | Role::Uncached(engine) | Role::Bypass(engine) => engine,
-        }
+        self.role.engine()
     }
 
     pub(super) fn flight(&self) -> Option<&FlightRef> {
@@ -154,10 +176,7 @@ impl Ticket {
     ) -> Poll<()> {
         let refresh = self.is_refresh();
         let Self { role, frame, span, .. } = self;
-        let engine = match &*role {
-            Role::Lead(load) => &load.lead.engine,
-            Role::Pass(engine, _) | Role::Uncached(engine) | Role::Bypass(engine) => engine,
-        };
+        let engine = role.engine();
         let span = span.get_or_insert_with(|| {
             tracing::info_span!("cache_load", cache = &*engine.name, keys, refresh)
         });
@@ -266,6 +285,9 @@ impl Ticket {
     pub fn fill(mut self, value: &dyn Any) -> Soon<Kept> {
         if self.is_uncached() {
             return self.refuse(Kept::No);
+        } else if let Role::Verify(check) = self.role {
+            check.conclude(Some(value), self.watch.as_deref());
+            return Soon::ready(Kept::No);
         }
         let mut reads = self.take_reads();
         if let Some(cache) = reads.as_mut().and_then(|reads| reads.declined_by.take()) {
@@ -308,6 +330,7 @@ impl Ticket {
                     state.marks.set(&key, Mark::Declined, self.ended);
                 }
             }
+            Role::Verify(check) => check.conclude(None, None),
             Role::Uncached(_) | Role::Bypass(_) => {}
         }
         Soon::ready(kept)
@@ -339,11 +362,14 @@ impl Ticket {
     /// error shows the entry to be wrong, and it is removed.
     pub fn fail(self, may_stand_in: bool) -> Option<Hit> {
         let engine = self.engine().clone();
-        let Role::Lead(load) = self.role else {
-            engine.stats.bump(Count::LoadError);
-            return None;
-        };
-        let stand_in = load.fail(may_stand_in)?;
+        let stand_in = match self.role {
+            Role::Lead(load) => load.fail(may_stand_in),
+            role => {
+                engine.stats.bump(Count::LoadError);
+                // The call was a hit, and a check must not make it fail.
+                if let Role::Verify(check) = role { Some(check.hit) } else { None }
+            }
+        }?;
         if let Some(watch) = self.watch {
             watch.saw(&engine, &stand_in.basis);
         }

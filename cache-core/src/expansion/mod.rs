@@ -20,6 +20,7 @@ use crate::front::Many;
 pub use crate::front::{Begun, Miss, Reload, Returns, StaleIf, Turns, by_policy};
 pub use crate::handle::store::{Fit, HasEngine, Parts, Store, Whole, element_of, fit};
 pub use crate::key::{Identify, Identity};
+pub use crate::policy::owned_tags;
 pub use crate::preload::Preload;
 use crate::{Backend, Invalidation, Value};
 
@@ -73,10 +74,6 @@ pub fn apply<T, R>(argument: T, rule: impl FnOnce(T) -> R) -> R {
     rule(argument)
 }
 
-pub fn owned_tags(tags: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
-    tags.into_iter().map(|tag| tag.as_ref().into()).collect()
-}
-
 /// Runs `load` in the background. It is given the turn, to check that its key is still the same there.
 pub fn refresh<F: Future<Output = ()> + Send + 'static>(
     refresh: Box<Refresh>,
@@ -89,12 +86,12 @@ impl<V: Value> Preload<V> {
     /// The snapshot, unless the caller has more to do than return it.
     #[inline]
     pub fn hit(&self) -> Option<V> {
-        if self.is_missing() || self.must_ask_redis() { None } else { self.read(V::clone) }
+        if self.is_due() || self.must_ask_redis() { None } else { self.read(V::clone) }
     }
 
-    /// The snapshot, and whether this caller is to rebuild it for Redis.
+    /// The snapshot, and whether this caller is to load it anew.
     pub fn held(&self) -> Option<(V, bool)> {
-        if self.must_ask_redis() { None } else { Some((self.read(V::clone)?, self.take_missing())) }
+        if self.must_ask_redis() { None } else { Some((self.read(V::clone)?, self.take_due())) }
     }
 
     pub fn load<R: Returns<V>>(

@@ -78,7 +78,7 @@ impl<T: Serialize + std::hash::Hash + ?Sized> AsKey<AnyKey> for T {
 }
 
 /// The parts of a key, as a tuple of [`Part`]s.
-pub trait KeyParts {
+pub trait KeyParts: crate::sealed::Sealed {
     /// Adds the key's tags to a call.
     #[doc(hidden)]
     type Tagger: Copy + Send + Sync;
@@ -142,6 +142,8 @@ impl<K: KeyParts, V: Value> HasEngine for Handle<K, V> {
 
 macro_rules! handle {
     ($(#[$attr:meta])* $($arg:ident: $given:ident as $part:ident),*) => {
+        impl<$($part: ?Sized),*> crate::sealed::Sealed for ($(Part<$part>,)*) {}
+
         impl<$($part: ?Sized),*> KeyParts for ($(Part<$part>,)*) {
             type Tagger = fn(Call $(, &$part)*) -> Call;
             type Identifier = fn(&mut Identity $(, &$part)*);

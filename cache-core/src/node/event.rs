@@ -56,6 +56,14 @@ pub(crate) enum Topic {
     Permits,
 }
 
+impl Topic {
+    /// A name that no cache has, for sending [`Event::Changed`] about something else. A new kind of
+    /// event would make nodes of an earlier release distrust all that they hold.
+    pub(crate) fn reserved(kind: &str, name: &str) -> Arc<str> {
+        format!("\0{kind}/{name}").into()
+    }
+}
+
 pub(crate) trait Listener: Send + Sync {
     fn hear(&self, news: News<'_>);
 }

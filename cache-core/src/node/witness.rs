@@ -19,7 +19,7 @@ pub(crate) struct Witness {
 pub(crate) enum Proof {
     Token(u64),
     Entry { slot: Arc<str>, first_id: u64 },
-    Snapshot { slot: Arc<str>, build: u64 },
+    Snapshot { slot: Arc<str>, build: u64, position: u64 },
 }
 
 impl Witness {

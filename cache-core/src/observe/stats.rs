@@ -51,6 +51,9 @@ pub(crate) enum Count {
     /// A miss whose own load failed or hung, and that got the old value.
     StandIn,
     Eviction,
+    /// A hit that was compared with a new load, and one that was wrong.
+    Verified,
+    Diverged,
     Unreadable,
     Unencodable,
     RedisError,
@@ -128,6 +131,10 @@ stats! {
     stand_ins = Count::StandIn,
     /// Live entries that were dropped to make room.
     evictions = Count::Eviction,
+    /// Hits that `verify` compared with a new load.
+    verified = Count::Verified,
+    /// Those of them that differed, with no invalidation to explain it.
+    diverged = Count::Diverged,
     /// Entries in Redis that were damaged, or written for another shape of the type.
     unreadable = Count::Unreadable,
     /// Keys and values that could not be serialized, and values that Redis could not carry whole.

@@ -16,11 +16,15 @@ pub(crate) use self::rules::{Recipe, Rules};
 pub use self::settings::Strategy;
 pub(crate) use self::settings::{Settings, check_duration};
 pub use self::traits::{Amount, Empty};
-#[cfg(feature = "config")]
 pub(crate) use self::tuning::Given;
 pub use self::tuning::Tuning;
 pub use self::verdict::Lifetime;
 use crate::ConfigError;
+
+/// Tags that no longer borrow from the value that they were made from.
+pub fn owned_tags(tags: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
+    tags.into_iter().map(|tag| tag.as_ref().into()).collect()
+}
 
 /// Decides which results of type `V` a cache keeps, and for how long.
 ///
@@ -188,9 +192,7 @@ impl<V> Policy<V> {
         V: 'static,
         T: IntoIterator<Item: AsRef<str>>,
     {
-        self.0.recipe.rules.tags_from = erase(move |value| {
-            Some(tags(value).into_iter().map(|tag| tag.as_ref().into()).collect())
-        });
+        self.0.recipe.rules.tags_from = erase(move |value| Some(owned_tags(tags(value))));
         self
     }
 
@@ -207,6 +209,14 @@ impl<V> Policy<V> {
     {
         self.0.recipe.rules.compare = Some(crate::codec::compare_by_eq::<V>);
         self
+    }
+
+    /// This share of local hits, from 0 to 1, also loads and compares. The caller waits for that
+    /// load, and gets its value. A difference drops the entry on every node. Unless an invalidation
+    /// explains it within a second, it is logged and counted in [`Stats::diverged`](crate::Stats).
+    /// Default: 0.
+    pub fn verify(self, share: f64) -> Self {
+        self.set(|settings| settings.verify = share)
     }
 
     /// A load that starts within this time after an invalidation is not kept, which covers a
@@ -282,6 +292,13 @@ impl<V> Policy<V> {
         V: 'static,
     {
         self.0.recipe.rules.exact = erase(rule);
+        self
+    }
+
+    /// What `verify` compares by, for an adapter whose values have parts that differ on every load.
+    #[doc(hidden)]
+    pub fn same_if(mut self, same: crate::codec::Comparison) -> Self {
+        self.0.recipe.rules.same = Some(same);
         self
     }
 

@@ -28,6 +28,8 @@ pub(crate) struct Rules {
     /// It is given an error.
     pub(crate) stale_if: Closure<bool>,
     pub(crate) compare: Option<Comparison>,
+    /// What `verify` goes by, for values that have parts which differ on every load.
+    pub(crate) same: Option<Comparison>,
 }
 
 /// A policy as the engine has it.

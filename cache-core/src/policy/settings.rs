@@ -50,6 +50,7 @@ pub(crate) struct Settings {
     pub(crate) per_second: f64,
     pub(crate) min_ttl: Option<Duration>,
     pub(crate) jitter: f64,
+    pub(crate) verify: f64,
     pub(crate) empty_ttl: Option<Duration>,
     pub(crate) stale_if_error: Duration,
     pub(crate) hold_off: Duration,
@@ -74,6 +75,7 @@ impl Settings {
             per_second: 100.0,
             min_ttl: None,
             jitter: 0.1,
+            verify: 0.0,
             empty_ttl: None,
             stale_if_error: Duration::ZERO,
             hold_off: if strategy == Strategy::Negative { MINUTE } else { Duration::ZERO },
@@ -141,6 +143,7 @@ impl Settings {
         let others = [
             ("enabled", self.enabled.to_string()),
             ("jitter", self.jitter.to_string()),
+            ("verify", self.verify.to_string()),
             ("version", self.version.to_string()),
         ];
         (durations
@@ -166,6 +169,7 @@ impl Settings {
                 "max_load" => Some(self.max_load),
                 "local_ttl" => Some(self.local_ttl),
                 "jitter" => return rule.check_number(self.jitter),
+                "verify" => return rule.check_number(self.verify),
                 "per_second" => return rule.check_number(self.per_second),
                 _ => None,
             };

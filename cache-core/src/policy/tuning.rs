@@ -47,6 +47,7 @@ impl Tuning {
                 ("per_second", Given::Number(rate)) => settings.per_second = rate,
                 ("min_ttl", Given::Duration(time)) => settings.min_ttl = Some(time),
                 ("jitter", Given::Number(share)) => settings.jitter = share,
+                ("verify", Given::Number(share)) => settings.verify = share,
                 ("empty_ttl", Given::Duration(time)) => settings.empty_ttl = Some(time),
                 ("stale_if_error", Given::Duration(time)) => settings.stale_if_error = time,
                 ("hold_off", Given::Duration(time)) => settings.hold_off = time,

@@ -7,7 +7,6 @@ use tracing::Instrument;
 
 use super::store::LEASE;
 use super::{Loaded, Preload, off_thread};
-use crate::clock::Instant;
 use crate::engine::MAX_FAILURES;
 use crate::front::Returns;
 use crate::observe::{Count, Outcome};
@@ -18,17 +17,22 @@ use crate::{Error, LoadError, Value};
 const POLL: Duration = Duration::from_millis(200);
 /// After this long, one caller on the node takes the lease from a first load that may be hung. Each
 /// time doubles it, so that a load that is merely slow gets to finish.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub(super) const PATIENCE: Duration = Duration::from_secs(600);
 
 /// The lease, on this node and in Redis. Dropping it gives it back, with whatever was written.
 pub(crate) struct Build<V: Value> {
     preload: Arc<Preload<V>>,
-    id: u64,
+    pub(super) id: u64,
     token: Option<String>,
     /// Whether Redis may hold something of this build.
     in_redis: bool,
     /// This node's snapshot when the build began.
     replaces: Option<u64>,
+    /// A snapshot that need not keep it from taking the lease.
+    pub(super) may_replace: Option<u64>,
+    /// When its value was loaded, or zero for a new one, and the last change that the value has.
+    loaded_at: u64,
+    position: u64,
     slot: usize,
     cleared_at: u64,
     /// How many clears this node had heard of when the build began.
@@ -101,28 +105,15 @@ impl<V: Value> Preload<V> {
         R::from_result(Ok(value))
     }
 
-    /// Puts a snapshot back into a Redis that has lost it, unless another node is doing so.
-    pub async fn rebuild<R: Returns<V>>(self: Arc<Self>, load: impl Future<Output = R>) {
-        if let Some(mut build) = self.start(false)
-            // The caller may have been told to before the last rebuild began.
-            && self.may_rebuild()
-            && build.lease(false).await == Ok(true)
-        {
-            self.state.lock().last_rebuild = Some(self.hub.node.clock.now());
-            if let Ok(value) = self.run(async { load.await.into_result().map_err(drop) }).await {
-                build.publish_or_keep(value).await;
-            }
-        }
-    }
-
-    /// Puts this node's snapshot in the place of an older one.
+    /// Puts this node's snapshot in Redis, with its changes merged in. It takes the place of its own
+    /// build, of an older one, or of none.
     pub(super) async fn republish(self: Arc<Self>, held: Arc<Loaded<V>>) {
         self.state.lock().slot = held.slot.unwrap_or(0);
-        if let Some(mut build) = self.start(false)
-            && build.lease(false).await == Ok(true)
-            && build.cleared_at <= held.cleared_at
-        {
-            let _ = build.send(held.value.clone(), Some(held.born)).await;
+        let Some(mut build) = self.start(false) else { return };
+        build.may_replace = Some(held.version);
+        if build.lease(false).await == Ok(true) && build.cleared_at <= held.cleared_at {
+            (build.loaded_at, build.position) = (held.loaded_at, held.position);
+            let _ = build.send(held.value.clone()).await;
         }
     }
 
@@ -136,7 +127,7 @@ impl<V: Value> Preload<V> {
         has_lost
     }
 
-    async fn run<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    pub(super) async fn run<T, E>(&self, load: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         self.stats.bump(Count::Load);
         let (started, span) = (
             self.hub.node.clock.now(),
@@ -152,11 +143,15 @@ impl<V: Value> Preload<V> {
     }
 
     /// Takes this node's lease, from another build only by `force`.
-    fn start(self: &Arc<Self>, force: bool) -> Option<Build<V>> {
+    pub(super) fn start(self: &Arc<Self>, force: bool) -> Option<Build<V>> {
         let mut state = self.state.lock();
         (force || state.building.is_none()).then(|| {
             let id = *state.building.insert(self.hub.node.nonce());
+            state.changed_while_building.clear();
             Build {
+                may_replace: None,
+                loaded_at: 0,
+                position: 0,
                 preload: self.clone(),
                 id,
                 token: None,
@@ -172,20 +167,21 @@ impl<V: Value> Preload<V> {
 
 impl<V: Value> Build<V> {
     /// Takes the fleet's lease, and says whether the build may go ahead.
-    async fn lease(&mut self, force: bool) -> Result<bool, crate::RedisError> {
+    pub(super) async fn lease(&mut self, force: bool) -> Result<bool, crate::RedisError> {
         let Some(store) = &self.preload.store else {
-            return Ok(force || self.preload.current().is_none());
+            return Ok(force || self.preload.version() == self.may_replace);
         };
-        let useless = self.preload.state.lock().useless[self.slot]
-            .map_or(String::new(), |(build, _)| format!("{build:016x}"));
+        let useless = self.preload.state.lock().useless[self.slot].map(|(build, _)| build);
+        let ignored =
+            useless.or(self.may_replace).map_or(String::new(), |build| format!("{build:016x}"));
         self.in_redis = store.remote.link.outage().is_none();
         let request = store.request(
             self.slot,
             if force { "seize" } else { "take" },
             &format!("{:016x}", self.id),
         );
-        let state = store.run(self.slot, request.arg(useless)).await?;
-        (self.token, self.cleared_at) = (state.token, state.cleared_at);
+        let state = store.run(self.slot, request.arg(ignored)).await?;
+        (self.token, self.cleared_at, self.position) = (state.token, state.cleared_at, state.head);
         self.in_redis = self.token.is_some();
         if let Some(token) = &self.token {
             let renewal = Renewal::Request(store.request(self.slot, "renew", token).into());
@@ -195,13 +191,13 @@ impl<V: Value> Build<V> {
     }
 
     async fn publish(mut self, value: V) -> Result<(), Error> {
-        self.send(value.into(), None).await
+        self.send(value.into()).await
     }
 
     /// For a reader, whom no failure of Redis may reach.
-    async fn publish_or_keep(mut self, value: V) {
+    pub(super) async fn publish_or_keep(mut self, value: V) {
         let value = Arc::new(value);
-        match self.send(value.clone(), None).await {
+        match self.send(value.clone()).await {
             Ok(()) => {}
             Err(Error::Superseded) if self.preload.current().is_none() => {
                 *self.preload.overtaken.lock() = Some((self.clears, value))
@@ -214,19 +210,14 @@ impl<V: Value> Build<V> {
                 } else if !std::mem::replace(&mut self.preload.state.lock().is_unshareable, true) {
                     tracing::error!(cache, %error, "preloaded data stays in this process");
                 }
-                let _ = self.install(value);
+                let _ = self.install(value).await;
             }
         }
     }
 
-    fn loaded(&self, value: Arc<V>, born: Instant, slot: Option<usize>) -> Arc<Loaded<V>> {
-        Arc::new(Loaded { value, version: self.id, born, slot, cleared_at: self.cleared_at })
-    }
-
-    /// Publishes a value that is new, or else was `born` then.
-    async fn send(&mut self, value: Arc<V>, born: Option<Instant>) -> Result<(), Error> {
+    async fn send(&mut self, value: Arc<V>) -> Result<(), Error> {
         let preload = self.preload.clone();
-        let Some(store) = &preload.store else { return self.install(value) };
+        let Some(store) = &preload.store else { return self.install(value).await };
         let token = self
             .token
             .as_deref()
@@ -245,20 +236,41 @@ impl<V: Value> Build<V> {
         // No check of Redis may come between the publishing and this node's own swap.
         let _syncing = preload.syncing.lock().await;
         let clears = preload.state.lock().clears;
-        let now = preload.hub.node.clock.now();
-        let born = born.unwrap_or(now);
-        store.publish(self.slot, token, self.id, now - born).await?;
+        let published =
+            store.publish(self.slot, (token, self.id), (self.loaded_at, self.position)).await?;
         self.in_redis = false;
-        preload
-            .swap(Some(self.loaded(value, born, Some(self.slot))), |state| state.clears == clears)
-            .then_some(())
-            .ok_or(Error::Superseded)
+        preload.state.lock().useless[self.slot] = None;
+        let mut loaded = Loaded::published(value, &published, self.cleared_at);
+        if published.head != published.start {
+            // If the changes cannot be had now, the watcher fetches the snapshot with them.
+            let with_log = preload.with_log(store, loaded).await.ok().and_then(Result::ok);
+            let Some(with_log) = with_log else {
+                preload.news.notify_one();
+                return Ok(());
+            };
+            loaded = with_log;
+        }
+        let is_swapped = preload.swap(Some(loaded.into()), |state| state.clears == clears);
+        is_swapped.then_some(()).ok_or(Error::Superseded)
     }
 
     /// Swaps the snapshot in on this node alone, if the build still has this node's lease and no newer
     /// snapshot has come from Redis.
-    fn install(&self, value: Arc<V>) -> Result<(), Error> {
-        let loaded = self.loaded(value, self.preload.hub.node.clock.now(), None);
+    async fn install(&self, value: Arc<V>) -> Result<(), Error> {
+        let loaded = Loaded {
+            value,
+            version: self.id,
+            born: self.preload.hub.node.clock.now(),
+            slot: None,
+            cleared_at: self.cleared_at,
+            loaded_at: 0,
+            start: 0,
+            position: 0,
+            log_weight: 0,
+        };
+        let _syncing = self.preload.syncing.lock().await;
+        let changes = self.preload.state.lock().changed_while_building.clone();
+        let loaded = Arc::new(self.preload.changed_by(&loaded, changes, 0).await?);
         let allowed = self.preload.fault.is_none()
             && self.preload.swap(Some(loaded), |state| {
                 state.building == Some(self.id) && self.preload.version() == self.replaces
@@ -270,7 +282,11 @@ impl<V: Value> Build<V> {
 impl<V: Value> Drop for Build<V> {
     fn drop(&mut self) {
         self.preload.store.iter().for_each(|store| store.remote.drop_lease(self.id));
-        self.preload.state.lock().building.take_if(|building| *building == self.id);
+        let mut state = self.preload.state.lock();
+        if state.building.take_if(|building| *building == self.id).is_some() {
+            state.changed_while_building = Vec::new();
+        }
+        drop(state);
         match &self.preload.store {
             Some(store) if self.in_redis => store.abandon(self.slot, self.id),
             // A build that was refused the lease has nothing to tell those who wait.

@@ -8,18 +8,51 @@ use tokio::sync::Notify;
 
 use super::store::{Published, Store};
 use super::{Loaded, Preload, State, off_thread};
+use crate::clock::Instant;
 use crate::codec::Unreadable;
 use crate::observe::Count;
 use crate::{RedisError, Value};
+
+impl<V> Loaded<V> {
+    pub(super) fn published(value: Arc<V>, published: &Published, cleared_at: u64) -> Self {
+        let &Published { build, slot, born, loaded_at, start, .. } = published;
+        Self {
+            value,
+            version: build,
+            born,
+            slot: Some(slot),
+            cleared_at,
+            loaded_at,
+            start,
+            position: start,
+            log_weight: 0,
+        }
+    }
+
+    fn is_newer_than(&self, published: &Published) -> bool {
+        if self.loaded_at == published.loaded_at {
+            published.start < self.start || published.head < self.position
+        } else {
+            self.slot.is_some() && published.born_by < self.born
+        }
+    }
+}
 
 impl<V: Value> Preload<V> {
     /// Follows Redis in the background, so that readers never wait for it.
     pub(super) async fn watch(preload: Weak<Self>, news: Arc<Notify>, mut pause: Duration) {
         loop {
-            let _ = tokio::time::timeout(pause, news.notified()).await;
+            let has_news = tokio::time::timeout(pause, news.notified()).await.is_ok();
             let Some(preload) = preload.upgrade() else { return };
-            let period = Duration::from_millis(10).max(*preload.local_ttl.1.lock());
-            pause = if preload.sync().await { period } else { period.min(Duration::from_secs(1)) };
+            let period = Duration::from_millis(10).max(preload.timing.lock().local_ttl);
+            let is_in_step = match &preload.store {
+                Some(store) if !preload.must_check.swap(false, Relaxed) && has_news => {
+                    let _syncing = preload.syncing.lock().await;
+                    preload.fetch_changes(store).await.is_ok()
+                }
+                _ => preload.sync().await,
+            };
+            pause = if is_in_step { period } else { period.min(Duration::from_secs(1)) };
         }
     }
 
@@ -41,7 +74,7 @@ impl<V: Value> Preload<V> {
     }
 
     /// Takes the newest snapshot that this code can read.
-    async fn fetch(self: &Arc<Self>, store: &Store) -> Result<(), RedisError> {
+    pub(super) async fn fetch(self: &Arc<Self>, store: &Store) -> Result<(), RedisError> {
         let clears = self.state.lock().clears;
         let uncleared = |state: &State| state.clears == clears;
         let mut incomplete = None;
@@ -52,11 +85,14 @@ impl<V: Value> Preload<V> {
                 if held.is_some_and(|held| held.cleared_at < cleared_at) {
                     self.swap(None, uncleared);
                 }
-                self.missing.store(self.may_rebuild() && self.current.load().is_some(), Relaxed);
+                self.note_loss();
                 return Ok(());
             };
-            if held.as_ref().is_some_and(|held| held.version == published.build) {
-                return Ok(());
+            if let Some(held) = held.as_ref().filter(|held| held.version == published.build) {
+                if held.position == published.head || self.follow_log(store).await? {
+                    return Ok(());
+                }
+                continue;
             }
             // A Redis that restarts from a file brings back what was cleared or replaced since.
             let last_clear = self.state.lock().last_clear;
@@ -65,9 +101,7 @@ impl<V: Value> Preload<V> {
                 remote.spawn(clearing.committed());
                 return Ok(());
             }
-            if let Some(held) =
-                held.filter(|held| held.slot.is_some() && published.born_by < held.born)
-            {
+            if let Some(held) = held.filter(|held| held.is_newer_than(&published)) {
                 self.state.lock().useless[published.slot] = Some((published.build, false));
                 store.remote.spawn(self.clone().republish(held));
                 return Ok(());
@@ -83,20 +117,21 @@ impl<V: Value> Preload<V> {
                         .unwrap_or(Err(Unreadable::Damaged))
                 }
             };
-            match value {
-                Ok(value) => {
-                    let (version, born, slot) =
-                        (published.build, published.born, Some(published.slot));
-                    self.swap(
-                        Some(Arc::new(Loaded {
-                            value: value.into(),
-                            version,
-                            born,
-                            slot,
-                            cleared_at,
-                        })),
-                        uncleared,
-                    );
+            let loaded =
+                match value.map(|value| Loaded::published(value.into(), &published, cleared_at)) {
+                    Ok(loaded) if published.head == published.start => Ok(loaded),
+                    Ok(loaded) => match self.with_log(store, loaded).await? {
+                        Ok(loaded) => Ok(loaded),
+                        Err(_) if incomplete.replace(published.build) != Some(published.build) => {
+                            continue;
+                        }
+                        Err(_) => Err(Unreadable::Damaged),
+                    },
+                    Err(problem) => Err(problem),
+                };
+            match loaded {
+                Ok(loaded) => {
+                    self.swap(Some(loaded.into()), uncleared);
                     return Ok(());
                 }
                 Err(problem) => {
@@ -112,6 +147,16 @@ impl<V: Value> Preload<V> {
         }
     }
 
+    /// Redis has no snapshot. If this node has, the next caller who can loads it anew.
+    fn note_loss(&self) {
+        let is_lost = self.current.load().is_some();
+        self.state.lock().is_lost = is_lost;
+        if is_lost && self.may_rebuild() {
+            self.due.set(Instant::LONG_AGO);
+            self.changed.notify_waiters();
+        }
+    }
+
     /// The newest snapshot that may be of use. It also picks the slot for this node's next build, so
     /// that old and new code each keep one during a deploy.
     fn choose(&self, slots: &[Option<Published>], cleared_at: u64) -> Option<Published> {
@@ -119,9 +164,10 @@ impl<V: Value> Preload<V> {
         if state.last_clear.map_or(0, |(at, _)| at) < cleared_at {
             state.last_clear = Some((cleared_at, self.hub.node.clock.now()));
         }
-        let verdict = |published: &Published| {
-            state.useless[published.slot].filter(|(build, _)| *build == published.build)
-        };
+        for (verdict, slot) in state.useless.iter_mut().zip(slots) {
+            verdict.take_if(|(build, _)| slot.is_none_or(|published| published.build != *build));
+        }
+        let verdict = |published: &Published| state.useless[published.slot];
         let newest = slots
             .iter()
             .flatten()

@@ -1,5 +1,6 @@
-//! How a snapshot becomes bytes.
+//! How a snapshot becomes bytes, and how it is changed.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::Value;
@@ -14,6 +15,22 @@ pub(crate) struct Format<V> {
     pub(super) decode: Arc<Decode<V>>,
     /// How many items a value has.
     pub(super) len: fn(&V) -> usize,
+    /// Only a set has changes.
+    pub(super) changes: Option<ChangeFormat<V>>,
+}
+
+#[derive(Clone)]
+pub(super) struct ChangeFormat<V> {
+    pub(super) encode: fn(&Change) -> Result<Vec<u8>, Unshareable>,
+    pub(super) decode: fn(&[u8]) -> Result<Change, Unreadable>,
+    pub(super) apply: fn(&V, &[Change]) -> V,
+}
+
+/// One `insert` or `remove`, whatever its type.
+#[derive(Clone)]
+pub(super) struct Change {
+    pub(super) body: Arc<dyn Any + Send + Sync>,
+    pub(super) items: usize,
 }
 
 impl<V: Value> Format<V> {
@@ -27,6 +44,7 @@ impl<V: Value> Format<V> {
             }),
             decode: Arc::new(move |bytes| codec.ok_or(Unreadable::OtherShape)?.decode_as(bytes)),
             len: |_| 1,
+            changes: None,
         }
     }
 }

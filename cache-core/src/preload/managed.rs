@@ -8,9 +8,9 @@ use futures::future::BoxFuture;
 use super::Preload;
 use crate::key::Key;
 use crate::observe::{Counters, Size, SnapshotReport};
-use crate::policy::{Settings, Tuning};
+use crate::policy::Tuning;
 use crate::registry::Managed;
-use crate::{ConfigError, Error, Inspection, Invalidation, Strategy, Value};
+use crate::{ConfigError, Error, Inspection, Invalidation, Value};
 
 fn keyless() -> Error {
     Error::Key("preloaded data has no keys".into())
@@ -22,20 +22,14 @@ impl<V: Value> Managed for Preload<V> {
     }
 
     fn check(&self, tuning: &Tuning) -> Result<(), ConfigError> {
-        match tuning.options().find(|option| *option != "local_ttl") {
-            Some(option) => Err(ConfigError::invalid(
-                option,
-                "cannot be changed for preloaded data; only `local_ttl` can",
-            )),
-            None => Ok(()),
-        }
+        self.tuned(tuning).map(drop)
     }
 
     fn tune(&self, tuning: &Tuning) {
-        if let Ok(settings) = tuning
-            .apply_to(Settings { local_ttl: self.local_ttl.0, ..Settings::new(Strategy::Ttl) })
-        {
-            *self.local_ttl.1.lock() = settings.local_ttl;
+        if let Ok(timing) = self.tuned(tuning) {
+            *self.timing.lock() = timing;
+            self.reset_due();
+            self.must_check.store(true, std::sync::atomic::Ordering::Relaxed);
             self.news.notify_one();
         }
     }
@@ -64,7 +58,7 @@ impl<V: Value> Managed for Preload<V> {
             "preload",
             self.store
                 .iter()
-                .map(|_| ("local_ttl", format!("{:?}", *self.local_ttl.1.lock())))
+                .map(|_| ("local_ttl", format!("{:?}", self.timing.lock().local_ttl)))
                 .collect(),
         )
     }

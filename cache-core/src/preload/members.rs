@@ -1,15 +1,13 @@
-//! The contents of a preloaded set.
+//! The items of a set as it was loaded, and their stored form.
 
 use std::any::TypeId;
 use std::borrow::Borrow;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
 
 use foldhash::HashSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Format;
 use crate::codec::{Codec, Unreadable, Unshareable, compare_by_eq};
 
 /// What a [`PreloadedSet`](super::PreloadedSet) can hold. Integers get a compact form.
@@ -36,7 +34,7 @@ fn is_integer<T: 'static>() -> bool {
 
 /// The value of an integer, or of a borrowed form of one. Those must hash as the integer does.
 #[inline]
-fn integer<Q: Hash + ?Sized>(value: &Q) -> u64 {
+pub(super) fn integer<Q: Hash + ?Sized>(value: &Q) -> u64 {
     struct Catch(u64);
 
     impl Hasher for Catch {
@@ -72,7 +70,7 @@ impl<T: Member> Members<T> {
         Self::of_integers(&items.into_iter().map(|item| integer(&item)).collect::<Vec<_>>())
     }
 
-    fn of_integers(ids: &[u64]) -> Self {
+    pub(super) fn of_integers(ids: &[u64]) -> Self {
         let (first, last) =
             ids.iter().fold((u64::MAX, 0), |(first, last), id| (first.min(*id), last.max(*id)));
         Self::within(first, last, ids.len(), ids.iter().copied())
@@ -126,23 +124,12 @@ impl<T: Member> Members<T> {
         }
     }
 
-    /// Integers travel as the gaps between them, which take a byte each where they lie close.
-    pub(crate) fn format() -> Format<Arc<Self>> {
-        Format {
-            encode: Arc::new(|members| members.encode()),
-            decode: Arc::new(|bytes| Self::decode(bytes).map(Into::into)),
-            len: |members| members.len(),
-        }
-    }
-
-    fn encode(&self) -> Result<Vec<u8>, Unshareable> {
+    /// The items in no order, if they are integers.
+    pub(super) fn integers(&self) -> Option<Vec<u64>> {
         let mut ids = Vec::new();
         match self {
-            Self::Other(items) => return Self::items_codec().encode(items),
-            Self::Sparse(sparse) => {
-                ids.extend(sparse);
-                ids.sort_unstable();
-            }
+            Self::Other(_) => return None,
+            Self::Sparse(sparse) => ids.extend(sparse),
             Self::Dense { first, bits, len } => {
                 ids.reserve(*len);
                 for (at, mut word) in (0_u64..).zip(bits.iter().copied()) {
@@ -153,6 +140,16 @@ impl<T: Member> Members<T> {
                 }
             }
         }
+        Some(ids)
+    }
+
+    /// Integers travel as the gaps between them, which take a byte each where they lie close.
+    pub(super) fn encode(&self) -> Result<Vec<u8>, Unshareable> {
+        if let Self::Other(items) = self {
+            return Self::items_codec().encode(items);
+        }
+        let mut ids = self.integers().unwrap_or_default();
+        ids.sort_unstable();
         let (first, last) = (ids.first().copied().unwrap_or(0), ids.last().copied().unwrap_or(0));
         let (mut gaps, mut previous) = (Vec::with_capacity(ids.len()), first);
         for id in &ids {
@@ -168,7 +165,7 @@ impl<T: Member> Members<T> {
         codec
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
         if is_integer::<T>() {
             Self::of_gaps(Gaps::codec().decode_as(bytes)?).ok_or(Unreadable::Damaged)
         } else {

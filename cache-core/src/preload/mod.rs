@@ -1,14 +1,17 @@
-//! One large value that every node holds whole, and that is replaced whole.
+//! One large value that every node holds whole. It is replaced whole, and a set can be changed too.
 
 mod build;
+mod changes;
+mod contents;
 mod follow;
 mod format;
 mod managed;
 mod members;
+mod renew;
 mod set;
 mod store;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -16,17 +19,19 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub(crate) use self::contents::Contents;
+use self::format::Change;
 pub(crate) use self::format::Format;
 pub use self::members::Member;
-pub(crate) use self::members::Members;
+pub use self::renew::Schedule;
 pub use self::set::{PreloadedSet, Progress, Snapshot};
 use self::store::{SLOTS, Store};
-use crate::clock::Instant;
+use crate::clock::{AtomicInstant, Instant};
 use crate::context::{self, Mode};
 use crate::hub::Hub;
 use crate::node::{Listener, News, Proof, Target, Topic, Witness};
 use crate::observe::{Counters, LoadTimer, Outcome};
-use crate::policy::Settings;
+use crate::policy::{Given, Settings, Tuning};
 use crate::registry::Managed;
 use crate::{ConfigError, Error, Invalidation, Stats, Value};
 
@@ -37,16 +42,19 @@ const CLEAR_MEMORY: Duration = Duration::from_secs(7 * 86_400);
 pub struct Preload<V> {
     current: ArcSwapOption<Loaded<V>>,
     stats: Counters,
-    /// This node has a snapshot that Redis does not.
-    missing: AtomicBool,
+    /// When the value should be loaded anew.
+    due: AtomicInstant,
+    /// How many schedules run on this node.
+    schedules: AtomicUsize,
     name: Arc<str>,
     hub: Arc<Hub>,
     store: Option<Store>,
     format: Format<V>,
     load_timer: LoadTimer,
     fault: Option<ConfigError>,
-    /// As the code has it, and with the config file's change.
-    local_ttl: (Duration, Mutex<Duration>),
+    /// As the code has it, and with the config file's changes.
+    coded: Timing,
+    timing: Mutex<Timing>,
     state: Mutex<State>,
     /// The value of a first load that a clear overtook, and how many clears there had been before that
     /// load. It is good for those who were waiting by then.
@@ -57,8 +65,17 @@ pub struct Preload<V> {
     changed: Notify,
     /// Wakes the watcher.
     news: Arc<Notify>,
+    /// Whether the watcher has heard of anything but changes.
+    must_check: AtomicBool,
 }
 
+#[derive(Clone, Copy)]
+struct Timing {
+    local_ttl: Duration,
+    refresh_after: Option<Duration>,
+}
+
+#[derive(Clone)]
 pub(crate) struct Loaded<V> {
     value: Arc<V>,
     version: u64,
@@ -68,12 +85,23 @@ pub(crate) struct Loaded<V> {
     slot: Option<usize>,
     /// The time on Redis's clock of the last clear before it, or zero.
     cleared_at: u64,
+    /// As in [`store::Published`], or zero.
+    loaded_at: u64,
+    /// The position in the log of changes at which it was built, and the one that it has now.
+    start: u64,
+    position: u64,
+    /// About how many items the changes between those have.
+    log_weight: usize,
 }
 
 #[derive(Default)]
 struct State {
     /// The build that has this node's lease.
     building: Option<u64>,
+    /// Without Redis, what that build must not lose.
+    changed_while_building: Vec<Change>,
+    /// Whether this node has a snapshot that Redis does not.
+    is_lost: bool,
     clears: u64,
     /// For each slot, a snapshot in it that is of no use, and whether other code may be using it.
     useless: [Option<(u64, bool)>; SLOTS],
@@ -100,16 +128,21 @@ impl<V: Value> Preload<V> {
         let name: Arc<str> = name.into();
         let shared = hub.remote.as_ref().zip(settings.as_ref().ok().copied());
         let local_ttl = shared.map_or(Duration::ZERO, |(_, settings)| settings.local_ttl);
+        let refresh_after = settings.as_ref().ok().and_then(|settings| settings.refresh_after);
+        let coded = Timing { local_ttl, refresh_after };
         let preload = Arc::new(Self {
             current: ArcSwapOption::empty(),
             stats: Counters::default(),
-            missing: AtomicBool::new(false),
+            due: AtomicInstant::new(Instant::NEVER),
+            schedules: 0.into(),
+            must_check: false.into(),
             store: shared.map(|(remote, settings)| Store::new(remote, &name, settings.version)),
             name: name.clone(),
             hub: hub.clone(),
             format,
             load_timer: LoadTimer::new(&name),
-            local_ttl: (local_ttl, Mutex::new(local_ttl)),
+            coded,
+            timing: coded.into(),
             fault: settings.err(),
             state: Mutex::default(),
             overtaken: Mutex::default(),
@@ -117,7 +150,9 @@ impl<V: Value> Preload<V> {
             changed: Notify::new(),
             news: Arc::default(),
         });
-        hub.node.listen(Topic::Preload(name), Arc::downgrade(&preload) as Weak<Self>);
+        for topic in [Topic::Cache(store::topic_of_changes(&name)), Topic::Preload(name)] {
+            hub.node.listen(topic, Arc::downgrade(&preload) as Weak<Self>);
+        }
         if let Some((remote, _)) = shared {
             remote.spawn_daemon(Self::watch(
                 Arc::downgrade(&preload),
@@ -147,7 +182,11 @@ impl<V: Value> Preload<V> {
         let tag = self.hub.node.tags.get(&Target::Preload(self.name.clone()));
         let loaded = self.current();
         let proof = self.store.as_ref().zip(loaded.as_ref()).and_then(|(store, loaded)| {
-            Some(Proof::Snapshot { slot: store.slots[loaded.slot?].clone(), build: loaded.version })
+            Some(Proof::Snapshot {
+                slot: store.slots[loaded.slot?].clone(),
+                build: loaded.version,
+                position: loaded.position,
+            })
         });
         collector.lock().add_witness(Witness { tag, proof }, &self.hub.node);
         loaded
@@ -166,20 +205,32 @@ impl<V: Value> Preload<V> {
         self.current.load().as_ref().map(|loaded| loaded.version)
     }
 
-    /// Whether Redis has lost the snapshot. Of the callers who could rebuild it, one is told so.
-    #[inline]
-    pub(crate) fn take_missing(&self) -> bool {
-        self.missing.load(Relaxed) && self.missing.swap(false, Relaxed)
+    /// The timing in the code, with the config file's changes. Only a function can refresh.
+    fn tuned(&self, tuning: &Tuning) -> Result<Timing, ConfigError> {
+        let mut timing = self.coded;
+        for &(option, given) in &tuning.0 {
+            match (option, given) {
+                ("local_ttl", Given::Duration(time)) => timing.local_ttl = time,
+                ("refresh_after", Given::Duration(time)) if self.format.changes.is_none() => {
+                    timing.refresh_after = Some(time)
+                }
+                _ => {
+                    let problem = "cannot be changed for preloaded data; only `local_ttl` and a function's `refresh_after` can";
+                    return Err(ConfigError::invalid(option, problem));
+                }
+            }
+        }
+        Ok(timing)
     }
 
-    #[inline]
-    pub(crate) fn is_missing(&self) -> bool {
-        self.missing.load(Relaxed)
+    fn reset_due(&self) {
+        let due = self.current().zip(self.timing.lock().refresh_after);
+        self.due.set(due.map_or(Instant::NEVER, |(held, period)| held.born + period));
     }
 
     /// Without a pause, nodes whose rebuilds fail would prompt each other for ever.
     fn may_rebuild(&self) -> bool {
-        let (pause, state) = (*self.local_ttl.1.lock(), self.state.lock());
+        let (pause, state) = (self.timing.lock().local_ttl, self.state.lock());
         !state.is_unshareable
             && state.last_rebuild.is_none_or(|last| self.hub.node.clock.now() >= last + pause)
     }
@@ -190,19 +241,20 @@ impl<V: Value> Preload<V> {
         if !allowed(&state) {
             return false;
         }
-        state.waiting = None;
-        let arrived = loaded.is_some();
+        (state.waiting, state.is_lost) = (None, false);
+        let arrived = loaded.as_ref().map(|loaded| loaded.version);
         let old = self.current.swap(loaded);
-        self.missing.store(false, Relaxed);
+        self.reset_due();
         drop(state);
-        if old.is_some() || arrived {
+        if old.is_some() || arrived.is_some() {
             self.hub.node.kill(&Target::Preload(self.name.clone()));
         }
-        if arrived {
+        if arrived.is_some() {
             drop(self.overtaken.lock().take());
             self.changed.notify_waiters();
         }
-        // Freeing millions of elements takes a while.
+        // Freeing millions of elements takes a while. A change leaves them in use.
+        let old = old.filter(|old| Some(old.version) != arrived);
         if let Some((old, runtime)) = old.zip(tokio::runtime::Handle::try_current().ok()) {
             runtime.spawn_blocking(move || drop(old));
         }
@@ -239,8 +291,11 @@ impl<V: Value> Listener for Preload<V> {
             drop(state);
             self.swap(None, |_| true);
         }
+        if !matches!(news, News::Changed(_)) {
+            self.must_check.store(true, Relaxed);
+            self.changed.notify_waiters();
+        }
         self.news.notify_one();
-        self.changed.notify_waiters();
     }
 }
 

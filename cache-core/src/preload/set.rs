@@ -10,12 +10,20 @@ use std::time::Duration;
 use futures::stream::{FuturesUnordered, StreamExt};
 
 use super::members::{Member, Members};
-use super::{Preload, off_thread};
+use super::{Contents, Preload, Schedule, off_thread};
 use crate::clock::{Clock, Instant};
 use crate::{ConfigError, Error, LoadError, NotLoaded, Stats};
 
 /// More ranges than this would never finish.
 const MAX_RANGES: u64 = 10_000_000;
+
+/// Builds have consecutive numbers, and this keeps the versions of one far from the next.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+async fn contents<T: Member>(items: Vec<T>) -> Result<Arc<Contents<T>>, Error> {
+    let contents = off_thread(move || Contents::new(Members::new(items))).await;
+    contents.ok_or(Error::Value("its `Hash` panicked".into()))
+}
 
 /// A set that one node loads, and that every node then holds in memory.
 ///
@@ -32,7 +40,7 @@ const MAX_RANGES: u64 = 10_000_000;
 ///
 /// Clones are cheap. Each option gives a new handle to the same set.
 pub struct PreloadedSet<T> {
-    preload: Arc<Preload<Arc<Members<T>>>>,
+    preload: Arc<Preload<Arc<Contents<T>>>>,
     range_size: u64,
     parallelism: usize,
     on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
@@ -51,7 +59,7 @@ pub struct Progress {
 }
 
 impl<T: Member> PreloadedSet<T> {
-    pub(crate) fn new(preload: Arc<Preload<Arc<Members<T>>>>) -> Self {
+    pub(crate) fn new(preload: Arc<Preload<Arc<Contents<T>>>>) -> Self {
         Self { preload, range_size: 5000, parallelism: 8, on_progress: None }
     }
 
@@ -130,15 +138,71 @@ impl<T: Member> PreloadedSet<T> {
             .map_err(|(LoadError::Origin(error) | LoadError::Backend(error))| error)
     }
 
+    /// Adds items on every node. Only the change travels, and a reload that is running keeps it.
+    /// Write to your database first, since a reload that starts later replaces the whole set.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let blocked = cache_core::Backend::memory().preloaded_set::<u64>("blocked");
+    /// blocked.replace([9]).await?;
+    /// blocked.insert([7, 8]).await?;
+    /// blocked.remove([9]).await?;
+    /// assert_eq!(blocked.snapshot().await?.len(), 2);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the set is neither loaded nor loading, or for more than a million items. If Redis fails,
+    /// the change may or may not have been made, and it is safe to repeat.
+    pub async fn insert(&self, items: impl IntoIterator<Item = T>) -> Result<(), Error> {
+        self.preload.change(Contents::change(true, items)).await
+    }
+
+    /// Takes items out on every node, as [`insert`](Self::insert) adds them.
+    pub async fn remove(&self, items: impl IntoIterator<Item = T>) -> Result<(), Error> {
+        self.preload.change(Contents::change(false, items)).await
+    }
+
+    /// Replaces the set with what `load` gives whenever it is `period` old, and at once if it is not
+    /// loaded. Call it on every node: one of them loads each time, and another takes over if it dies.
+    /// A failure is logged, and retried after a pause that grows from a second to a minute.
+    ///
+    /// ```
+    /// # async fn blocked_ids() -> std::io::Result<Vec<u64>> { Ok(vec![7]) }
+    /// # #[tokio::main] async fn main() {
+    /// let blocked = cache_core::Backend::memory().preloaded_set::<u64>("blocked");
+    /// let _schedule = blocked.reload_every(std::time::Duration::from_secs(600), blocked_ids);
+    /// # }
+    /// ```
+    pub fn reload_every<I, E, F>(
+        &self,
+        period: Duration,
+        mut load: impl FnMut() -> F + Send + 'static,
+    ) -> Schedule
+    where
+        F: Future<Output = Result<I, E>> + Send + 'static,
+        I: IntoIterator<Item = T>,
+        E: fmt::Debug,
+    {
+        let name = self.preload.name.clone();
+        self.preload.schedule(period, move || {
+            let (name, load) = (name.clone(), load());
+            async move {
+                let log = |error: &dyn fmt::Debug| {
+                    tracing::error!(cache = &*name, ?error, "a scheduled reload failed")
+                };
+                let items = load.await.map(Vec::from_iter).map_err(|error| log(&error))?;
+                contents(items).await.map_err(|error| log(&error))
+            }
+        })
+    }
+
     async fn publish<E>(
         &self,
         items: impl Future<Output = Result<Vec<T>, E>>,
     ) -> Result<(), LoadError<E>> {
-        let members = async {
-            let items = items.await.map_err(LoadError::Origin)?;
-            let members = off_thread(move || Members::new(items)).await;
-            Ok(Arc::new(members.ok_or(Error::Value("its `Hash` panicked".into()))?))
-        };
+        let members = async { Ok(contents(items.await.map_err(LoadError::Origin)?).await?) };
         self.preload.reload(members).await.map_err(|error| match error {
             LoadError::Origin(inner) => inner,
             LoadError::Backend(error) => error.into(),
@@ -168,7 +232,7 @@ impl<T: Member> PreloadedSet<T> {
         let loaded = self.preload.witnessed().ok_or(NotLoaded)?;
         Ok(Snapshot {
             members: Arc::clone(&loaded.value),
-            version: loaded.version,
+            version: loaded.version ^ (loaded.position ^ loaded.start).wrapping_mul(SPREAD),
             born: loaded.born,
             clock: self.preload.hub.node.clock.clone(),
         })
@@ -199,7 +263,7 @@ impl<T> fmt::Debug for PreloadedSet<T> {
 
 /// One version of a [`PreloadedSet`].
 pub struct Snapshot<T> {
-    members: Arc<Members<T>>,
+    members: Arc<Contents<T>>,
     version: u64,
     born: Instant,
     clock: Clock,
@@ -225,7 +289,7 @@ impl<T: Member> Snapshot<T> {
         self.len() == 0
     }
 
-    /// The same on every node, and different for every load. Versions have no order.
+    /// The same on every node, and different after every load and change. Versions have no order.
     pub fn version(&self) -> u64 {
         self.version
     }

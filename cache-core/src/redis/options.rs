@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
+use crate::sealed::Sealed;
+
 /// A user, unless it is the URL's, and a password; or why there are none.
 type Login = Result<(Option<String>, String), String>;
 
@@ -36,10 +38,15 @@ pub(crate) enum Topology {
 
 /// What the closure of [`Builder::credentials`](crate::Builder::credentials) may give: a password,
 /// a pair of a user and a password, or a `Result` of either.
-pub trait Credentials {
+pub trait Credentials: Sealed<Login> {
     #[doc(hidden)]
     fn into_login(self) -> Login;
 }
+
+impl Sealed<Login> for String {}
+impl Sealed<Login> for &str {}
+impl<User, Password> Sealed<Login> for (User, Password) {}
+impl<T, E> Sealed<Login> for Result<T, E> {}
 
 impl Credentials for String {
     fn into_login(self) -> Login {

@@ -28,6 +28,9 @@ pub(super) static PROBE: LazyLock<Script> = script!("scripts/probe.lua");
 pub(super) static ENTRY: LazyLock<Script> = script!("scripts/entry.lua", announces);
 pub(crate) static INVALIDATE: LazyLock<Script> = script!("scripts/invalidate.lua", announces);
 pub(crate) static LIMIT: LazyLock<Script> = script!("scripts/limit.lua", announces);
+pub(crate) static RATE: LazyLock<Script> = script!("scripts/rate.lua");
+pub(crate) static HOLDERS: LazyLock<Script> = script!("scripts/holders.lua", announces);
+pub(crate) static CHANGES: LazyLock<Script> = script!("scripts/changes.lua", announces);
 pub(crate) static PRELOAD: LazyLock<Script> = script!("scripts/preload.lua", announces);
 
 impl Request {

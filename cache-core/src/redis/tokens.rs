@@ -162,7 +162,7 @@ impl Remote {
         let names = match proof {
             Proof::Token(_) => ["t".into(), String::new()],
             Proof::Entry { slot, .. } => [format!("e{slot}"), format!("m{slot}")],
-            Proof::Snapshot { slot, .. } => [format!("s{slot}"), String::new()],
+            Proof::Snapshot { slot, .. } => [format!("s{slot}"), format!("n{slot}")],
         };
         let op = Op::new(Action::Get, &self.names.of(target).into(), &Slot::default());
         let answer = self.operate(op.text(&names[0]).text(&names[1]).millis_as_text(life)).await?;
@@ -173,8 +173,9 @@ impl Remote {
                 let current = second.and_then(Meta::parse).map(|meta| meta.id);
                 current.is_some() && first.map_or(current, parse_id) == Some(*first_id)
             }
-            Proof::Snapshot { build, .. } => {
+            Proof::Snapshot { build, position, .. } => {
                 first.is_some_and(|snapshot| snapshot.starts_with(&hex(*build)))
+                    && second.unwrap_or(b" 0").ends_with(format!(" {position}").as_bytes())
             }
         })
     }

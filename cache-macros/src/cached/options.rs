@@ -78,7 +78,10 @@ impl Cached {
             Some(_) => self.given.literal_duration(option),
             None => Ok(default),
         };
-        let ttl = known("ttl", Some(cache_options::default_ttl(self.strategy)))?;
+        let ttl = known(
+            "ttl",
+            (self.strategy != "preload").then(|| cache_options::default_ttl(self.strategy)),
+        )?;
         for rule in CACHE.iter().filter(|rule| matches!(rule.kind, Kind::Duration(_))) {
             let default = ((rule.name, self.strategy) == ("refresh_after", "refresh"))
                 .then_some(DEFAULT_REFRESH_AFTER);
@@ -113,6 +116,9 @@ impl Cached {
             _ => {}
         }
         policy.extend(self.given.name("independent").map(|method| quote!(.#method())));
+        if self.given.name("local").is_some() && self.given.name("verify").is_some() {
+            policy.extend(quote_spanned!(at_result=> .check_equality()));
+        }
         for rule @ Rule { name: option, kind, .. } in CACHE {
             let (Some(method), Some(given)) = (self.given.name(option), self.given.value(option))
             else {

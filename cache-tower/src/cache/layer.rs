@@ -12,7 +12,7 @@ use super::{CacheService, Protocol, Shared, Spec};
 use crate::Http;
 use crate::binding::Binding;
 
-/// Tells the three caching layers apart, which differ only in their constructors.
+/// Tells apart the layers that are one type, and differ in their constructors.
 pub mod kind {
     /// Marks [`CacheLayer`](crate::CacheLayer).
     #[derive(Debug)]
@@ -25,6 +25,14 @@ pub mod kind {
     /// Marks [`NegativeCacheLayer`](crate::NegativeCacheLayer).
     #[derive(Debug)]
     pub enum Negative {}
+
+    /// Marks [`ConcurrencyLimitLayer`](crate::ConcurrencyLimitLayer).
+    #[derive(Debug)]
+    pub enum Concurrency {}
+
+    /// Marks [`RateLimitLayer`](crate::RateLimitLayer).
+    #[derive(Debug)]
+    pub enum Rate {}
 }
 
 /// Caches responses by any [`Policy`]. Its methods are on [`StrategyLayer`].

@@ -11,7 +11,6 @@ pub use self::layer::{
     CacheHandle, CacheLayer, NegativeCacheLayer, QuotaCacheLayer, StrategyLayer, kind,
 };
 pub(crate) use self::place::{Place, random_id};
-pub use self::service::CacheService;
-pub(crate) use self::service::Serve;
+pub use self::service::{CacheService, Serve};
 pub use self::state::Protocol;
 pub(crate) use self::state::{Bound, Shared, Spec, invalidate_on, sum_stats};

@@ -28,8 +28,7 @@ pub trait Serve<S, R>: Protocol {
 pub struct CacheService<S, P: Protocol> {
     pub(crate) inner: S,
     pub(crate) shared: Arc<Shared<P>>,
-    /// Stands for the server, where a request does not name it.
-    #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
+    /// Stands for the server or the client, where a request does not tell them apart.
     pub(crate) id: u64,
 }
 

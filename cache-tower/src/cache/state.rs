@@ -5,22 +5,29 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use cache_core::adapter::{Engine, Sharing, disable, engine};
+use cache_core::adapter::{Engine, Partition, Sharing, disable, engine};
 use cache_core::{Backend, Error, Policy, Stats, Strategy, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Place, random_id};
 use crate::binding::Binding;
+use crate::sealed::Sealed;
 
-/// A kind of request, with the settings that only it has. It is not for other crates to implement.
-pub trait Protocol: Clone + Send + Sync + 'static {
+/// A kind of request, with the settings that only it has.
+pub trait Protocol: Sealed + Clone + Send + Sync + 'static {
     /// What a response is kept as.
     type Value: Value + Serialize + DeserializeOwned;
 
     /// The type that says whether its keys need an identity.
     #[doc(hidden)]
     type Key;
+
+    /// Whether an entry of release 0.1, which knew no identities, can be the one for a key.
+    #[doc(hidden)]
+    fn adopts() -> bool {
+        true
+    }
 
     /// The first two parts of a cache's default name, such as `http:ttl`.
     #[doc(hidden)]
@@ -169,7 +176,8 @@ impl<P: Protocol> Shared<P> {
         let sharing = if name.is_some() {
             Sharing::Named
         } else {
-            Sharing::Unnamed(place.partition(&backend, &default_name))
+            let partition = place.partition(&backend, &default_name);
+            Sharing::Unnamed(Partition { adopts: partition.adopts && P::adopts(), ..partition })
         };
         let engine = engine::<P::Key, _>(&backend, &name.unwrap_or(default_name), policy, sharing);
         Arc::new(Bound {

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cache_core::Policy;
-use cache_core::adapter::default_weigher;
 use tonic::Code;
 use tonic::server::NamedService;
 
@@ -59,6 +58,8 @@ impl CachedResponse {
     }
 }
 
+impl crate::sealed::Sealed for Grpc {}
+
 impl Protocol for Grpc {
     type Value = CachedResponse;
     type Key = String;
@@ -68,7 +69,7 @@ impl Protocol for Grpc {
     }
 
     fn complete(policy: Policy<CachedResponse>) -> Policy<CachedResponse> {
-        default_weigher(policy, CachedResponse::weight)
+        CachedResponse::complete(policy)
     }
 }
 

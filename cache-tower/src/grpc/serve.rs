@@ -16,8 +16,8 @@ use tower::ServiceExt;
 use super::{Grpc, is_one_message, method_tag};
 use crate::cache::{Bound, Exchange, Loaded, Serve, Turn, drive};
 use crate::web::{
-    Buffered, CacheControl, Caller, End, Freshness, Origin, Payload, RawBytes, Reason, Refused,
-    Rules, Who, answer, forwarded, is_fault, is_grpc, note_tags, refusal, replay,
+    Buffered, CacheControl, Caller, End, Freshness, Origin, Payload, RawBytes, Reason, Refusal,
+    Rules, Who, answer, forwarded, is_fault, is_grpc, note_tags, replay,
 };
 use crate::{CacheBody, CacheService, CachedResponse, ReplayBody, ResponseFuture};
 
@@ -173,7 +173,7 @@ where
                 Some((call, caller)) => {
                     match tokio::time::timeout(patience, bound.engine.begin(call)).await {
                         Ok(step) => (step, caller),
-                        Err(_) => return Ok(refusal(StatusCode::GATEWAY_TIMEOUT, true)),
+                        Err(_) => return Ok(Refusal::DeadlinePassed.response(true)),
                     }
                 }
                 None => (bound.engine.pass(), Caller::PASSING),
@@ -236,7 +236,7 @@ where
             Ok(response) => response,
             Err(error) => return (Err(error), Loaded::Failed),
         };
-        if response.status() != StatusCode::OK || response.extensions().get::<Refused>().is_some() {
+        if response.status() != StatusCode::OK || response.extensions().get::<Refusal>().is_some() {
             let is_fault = is_fault(response.status()) || !response.status().is_client_error();
             return (
                 Ok(response.map(CacheBody::untouched)),

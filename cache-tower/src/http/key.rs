@@ -1,14 +1,17 @@
 //! What identifies a request's response.
 
 use std::borrow::Cow;
+use std::hash::Hash;
 
-use http::Method;
+use cache_core::adapter::Identity;
 use http::header::{self, HeaderName};
 use http::request::Parts;
+use http::{Method, Version};
 use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
 use super::Http;
+use crate::cache::Spec;
 use crate::web::{Rules, Who, forwarded};
 
 /// The path before any `nest` stripped it.
@@ -32,6 +35,25 @@ pub(crate) fn matched_route(request: &Parts) -> Option<&str> {
     None
 }
 
+/// Which service of an unnamed layer a client's request goes through.
+#[derive(Clone, Copy, Hash)]
+pub struct Client(u64);
+
+/// A client may add its credentials inside the cache, and one line of code may make a client for
+/// each tenant. So unless the layer has a name, each client has entries of its own.
+#[inline]
+pub(crate) fn mark_client(request: &mut Parts, spec: &Spec<Http>, service: u64) {
+    // A server's requests have an authority only from HTTP/2 on.
+    if request.uri.authority().is_none() || request.version >= Version::HTTP_2 {
+        return;
+    }
+    if spec.name.is_none() && matched_route(request).is_none() {
+        request.extensions.insert(Client(service));
+    } else {
+        request.extensions.remove::<Client>();
+    }
+}
+
 pub(super) struct Key<'a> {
     hosts: (&'a str, Cow<'a, str>),
     pub(super) path: &'a str,
@@ -40,6 +62,7 @@ pub(super) struct Key<'a> {
     query: Cow<'a, str>,
     is_https: bool,
     pub(super) who: Who,
+    client: Option<Client>,
     /// Zero for the first variant.
     pub(super) slot: u32,
     /// Whether the request has anything that makes a hit differ from the kept response.
@@ -69,15 +92,12 @@ impl<'a> Key<'a> {
         let (path, inner_path, query) =
             (original_path(request), request.uri.path(), request.uri.query().unwrap_or_default());
         let (host, authority) = Rules::hosts_with(request, host)?;
+        let mut authority = Cow::Borrowed(authority);
+        if is_forwarded {
+            authority += Cow::from(forwarded::site(&request.headers));
+        }
         Some(Self {
-            hosts: (
-                host,
-                if is_forwarded {
-                    (authority.to_owned() + &forwarded::site(&request.headers)).into()
-                } else {
-                    authority.into()
-                },
-            ),
+            hosts: (host, authority),
             path,
             inner_path: if inner_path == path { "" } else { inner_path },
             query: http
@@ -86,9 +106,20 @@ impl<'a> Key<'a> {
                 .map_or(Cow::Borrowed(query), |names| select(query, names).into()),
             is_https: request.uri.scheme() == Some(&http::uri::Scheme::HTTPS),
             who: http.rules.who(request, is_authorized)?,
+            client: request.uri.authority().and_then(|_| request.extensions.get().copied()),
             slot: 0,
             is_special,
         })
+    }
+}
+
+impl Key<'_> {
+    /// What counts besides its address, by which it is invalidated and found.
+    #[inline]
+    pub(super) fn identify(&self, identity: &mut Identity) {
+        if let Some(client) = self.client {
+            client.hash(identity);
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use tower::ServiceExt;
 
 use super::{Http, Keeps, conditional, rfc, vary};
 use crate::cache::{Bound, Exchange, Loaded, Turn};
-use crate::web::{CacheControl, Caller, Freshness, Origin, Payload, Refused, is_fault, note_tags};
+use crate::web::{CacheControl, Caller, Freshness, Origin, Payload, Refusal, is_fault, note_tags};
 use crate::{CacheBody, CachedResponse};
 
 pub(super) struct Fetch<S, R> {
@@ -84,7 +84,7 @@ where
                 (Response::from_parts(head, body), kept.unwrap_or(Loaded::Declined))
             }
             _ => {
-                let is_fault = is_fault(status) || response.extensions().get::<Refused>().is_some();
+                let is_fault = is_fault(status) || response.extensions().get::<Refusal>().is_some();
                 let is_eligible =
                     !(turn.is_uncached || is_fault && (may_stand_in || turn.is_refresh));
                 let (mut head, body) = response.into_parts();

@@ -12,11 +12,10 @@ mod write;
 
 use std::sync::Arc;
 
-use cache_core::adapter::default_weigher;
 use cache_core::{Policy, Strategy};
 use http::StatusCode;
 
-pub(crate) use self::key::{matched_route, original_path};
+pub(crate) use self::key::{mark_client, matched_route, original_path};
 pub use self::layer::FindAmount;
 pub(crate) use self::serve::serve;
 pub(crate) use self::tags::{Tags, path_tags, url_tags};
@@ -78,9 +77,11 @@ impl Http {
     }
 }
 
+impl crate::sealed::Sealed for Http {}
+
 impl Protocol for Http {
     type Value = CachedResponse;
-    type Key = String;
+    type Key = key::Client;
 
     fn prefix(&self, policy: &Policy<CachedResponse>) -> String {
         format!(
@@ -94,7 +95,7 @@ impl Protocol for Http {
     }
 
     fn complete(policy: Policy<CachedResponse>) -> Policy<CachedResponse> {
-        default_weigher(policy, CachedResponse::weight)
+        CachedResponse::complete(policy)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cache_core::adapter::{Call, Hit, Step};
+use cache_core::adapter::{Hit, Step};
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, Response, header};
 use http_body::Body;
@@ -10,7 +10,7 @@ use http_body::Body;
 use super::key::Key;
 use super::load::Fetch;
 use super::vary::Search;
-use super::{Http, Keeps, Tags, conditional, matched_route, path_tags, rfc, write};
+use super::{Http, Keeps, Tags, conditional, mark_client, matched_route, path_tags, rfc, write};
 use crate::cache::{Bound, Serve, Served, drive};
 use crate::web::{CacheControl, Caller, Origin, Payload, Reason, answer, replay};
 use crate::{CacheBody, CacheService, CachedResponse, ResponseFuture};
@@ -26,10 +26,11 @@ where
 
     #[inline(always)]
     fn serve(
-        CacheService { shared, inner, .. }: &CacheService<S, Self>,
+        CacheService { shared, inner, id }: &CacheService<S, Self>,
         request: Request<R>,
     ) -> ResponseFuture<Self::Response, S::Error> {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        mark_client(&mut head, &shared.spec, *id);
         serve(&shared.on(matched_route(&head).unwrap_or("*")), || inner.clone(), head, body)
     }
 }
@@ -91,22 +92,28 @@ fn local_hit<B: Payload, E>(
 ) {
     let mut search = Search::default();
     loop {
-        let found = bound.engine.lend(&*key, &|_| {}, Tags::TAGGER, &mut |kept, age| {
-            let Some(kept) = kept.get().filter(|kept| search.suits(kept, &request.headers)) else {
-                return false;
-            };
-            let response = match key.is_special {
-                true => conditional::tailor(
-                    kept,
-                    age.get(),
-                    request.method == Method::HEAD,
-                    &request.headers,
-                ),
-                false => replay(kept, age.get()),
-            };
-            *hit = Some(ResponseFuture::ready(bound.protocol.rules.restore(kept, response)));
-            true
-        });
+        let found = bound.engine.lend(
+            &*key,
+            &|identity| key.identify(identity),
+            Tags::TAGGER,
+            &mut |kept, age| {
+                let Some(kept) = kept.get().filter(|kept| search.suits(kept, &request.headers))
+                else {
+                    return false;
+                };
+                let response = match key.is_special {
+                    true => conditional::tailor(
+                        kept,
+                        age.get(),
+                        request.method == Method::HEAD,
+                        &request.headers,
+                    ),
+                    false => replay(kept, age.get()),
+                };
+                *hit = Some(ResponseFuture::ready(bound.protocol.rules.restore(kept, response)));
+                true
+            },
+        );
         if found || !search.advance(bound.protocol.max_variants) {
             return;
         }
@@ -176,8 +183,8 @@ async fn begin(bound: &Bound<Http>, request: &Parts, is_empty: bool) -> Option<(
         || request.headers.contains_key(header::RANGE)
         || (is_rfc && CacheControl::of(&request.headers).no_store);
     loop {
-        let call =
-            Call::new(&key).tagged(Tags::TAGGER, &tags).store_if(!only_reads).may_time_out(true);
+        let call = bound.engine.call(&key, &|identity| key.identify(identity));
+        let call = call.tagged(Tags::TAGGER, &tags).store_if(!only_reads).may_time_out(true);
         let mut suits = |hit: &Hit| {
             hit.typed().is_some_and(|hit| {
                 search.suits(&hit.value, &request.headers) && (!is_rfc || rfc::may_serve(&hit))

@@ -12,7 +12,7 @@ use tower::ServiceExt;
 use super::{Http, original_path};
 use crate::CacheBody;
 use crate::cache::Bound;
-use crate::web::{Origin, Payload, Refused, Rules};
+use crate::web::{Origin, Payload, Refusal, Rules};
 
 pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
     bound: Arc<Bound<Http>>,
@@ -33,7 +33,7 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
     let mut guards: Vec<Invalidation> = tags.map(guard).collect();
     let response = inner.oneshot(Request::from_parts(head, body)).await?;
     let (status, is_refused) =
-        (response.status(), response.extensions().get::<Refused>().is_some());
+        (response.status(), response.extensions().get::<Refusal>().is_some());
     if !is_refused && (status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT) {
         join_all(guards.into_iter().map(Invalidation::in_doubt)).await;
     } else if is_refused || status.is_client_error() {

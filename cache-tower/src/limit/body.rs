@@ -8,7 +8,7 @@ use cache_core::Permit;
 use http_body::{Body, Frame, SizeHint};
 use pin_project::pin_project;
 
-/// The body of a response from a limit. It keeps the permit until it ends or is dropped.
+/// The body of a response from a limit or a budget. It keeps any permit until it ends or is dropped.
 #[pin_project]
 pub struct LimitedBody<B> {
     /// A refusal has none.
@@ -18,7 +18,7 @@ pub struct LimitedBody<B> {
 }
 
 impl<B: Body> LimitedBody<B> {
-    pub(super) fn new(inner: B, permit: Option<Permit>) -> Self {
+    pub(crate) fn new(inner: B, permit: Option<Permit>) -> Self {
         Self { permit: permit.filter(|_| !inner.is_end_stream()), inner: Some(inner) }
     }
 }

@@ -2,19 +2,23 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cache_core::{Backend, Limiter};
+use cache_core::{Backend, Limiter, RateLimiter};
 use http::request::Parts;
 use serde::Serialize;
 use tower::Layer;
 
 use super::ConcurrencyLimit;
+use super::gate::{Gate, Limits};
 use crate::binding::Binding;
+use crate::kind;
+use crate::sealed::Sealed;
+use crate::web::Methods;
 
 /// What a limit's closures see of a request.
-pub trait Subject {
+pub trait Subject: Sealed {
     /// The request, or its head.
     type Request;
 }
@@ -22,6 +26,8 @@ pub trait Subject {
 /// The protocol of a limit on HTTP or gRPC requests.
 #[derive(Debug)]
 pub enum LimitWeb {}
+
+impl Sealed for LimitWeb {}
 
 impl Subject for LimitWeb {
     type Request = Parts;
@@ -31,71 +37,75 @@ impl Subject for LimitWeb {
 #[derive(Debug)]
 pub struct LimitByKey<R>(PhantomData<fn(R)>);
 
+impl<R> Sealed for LimitByKey<R> {}
+
 impl<R> Subject for LimitByKey<R> {
     type Request = R;
 }
 
-type Refine<R> = Arc<dyn Fn(&Limiter, &R) -> Limiter + Send + Sync>;
-
-/// What the services of one layer share.
-pub(crate) struct Gate<R> {
-    name: String,
-    max: u32,
-    pub(super) wait: Duration,
-    options: Vec<Refine<()>>,
-    key: Option<Refine<R>>,
-    label: Option<Refine<R>>,
-    /// The paths that it applies to, if not to all.
-    pub(crate) methods: Option<Arc<[String]>>,
-    pub(crate) binding: Binding,
-    limiter: OnceLock<Limiter>,
-}
-
-impl<R> Gate<R> {
-    fn base(&self) -> &Limiter {
-        self.limiter.get_or_init(|| {
-            self.options
-                .iter()
-                .fold(self.binding.get().limiter(&self.name, self.max), |limiter, set| {
-                    set(&limiter, &())
-                })
-        })
-    }
-
-    pub(super) fn limiter(&self, request: &R) -> Limiter {
-        self.key
-            .iter()
-            .chain(&self.label)
-            .fold(self.base().clone(), |limiter, refine| refine(&limiter, request))
-    }
-}
-
-/// Lets only so many requests in the whole fleet be in progress at a time.
+/// Lets only so many requests in the whole fleet be in progress at a time. Its methods are on [`LimitLayer`].
 ///
 /// Unlike tower's layer of this name, it counts across processes, and it refuses or queues a
 /// request in `call` instead of holding back `poll_ready`. Layers and `Limiter`s with one name
 /// share one limit.
+///
+/// ```
+/// # use std::time::Duration;
+/// let partner = cache_tower::ConcurrencyLimitLayer::http("partner", 3)
+///     .rate(50, Duration::from_secs(1))
+///     .queue(Duration::from_secs(2));
+/// ```
+pub type ConcurrencyLimitLayer<P = LimitWeb> = LimitLayer<P, kind::Concurrency>;
+
+/// Admits only so many requests in the whole fleet in any window of a period. Its methods are on
+/// [`LimitLayer`]. Layers and `RateLimiter`s with one name share one rate.
+///
+/// ```
+/// # use std::time::Duration;
+/// let logins = cache_tower::RateLimitLayer::http("logins", 5, Duration::from_secs(60))
+///     .key(|request| request.headers.get("x-account").map(|account| account.as_bytes().to_vec()));
+/// ```
+pub type RateLimitLayer<P = LimitWeb> = LimitLayer<P, kind::Rate>;
+
+/// What [`ConcurrencyLimitLayer`] and [`RateLimitLayer`] are.
+///
+/// A request over the limit gets 429 with `Retry-After`, or `RESOURCE_EXHAUSTED` for gRPC. If Redis
+/// cannot be asked, it gets 503 or `UNAVAILABLE`.
 #[must_use]
-pub struct ConcurrencyLimitLayer<P: Subject = LimitWeb>(pub(crate) Arc<Gate<P::Request>>);
+pub struct LimitLayer<P: Subject, K>(pub(crate) Arc<Gate<P::Request>>, PhantomData<fn() -> K>);
 
 impl ConcurrencyLimitLayer<LimitWeb> {
-    /// A request over the limit gets 429 with `Retry-After`, and 503 if Redis cannot be asked. A
-    /// permit lasts until the response's body ends or is dropped.
+    /// Limits HTTP requests. A permit lasts until the response's body ends or is dropped.
     pub fn http(name: impl Into<String>, max: u32) -> Self {
-        Self::new(name.into(), max)
+        Self::new(name.into(), Some(max))
     }
 
-    /// Limits these gRPC methods together, on a tonic server or channel. A call over the limit gets
-    /// `RESOURCE_EXHAUSTED`, and `UNAVAILABLE` if Redis cannot be asked.
+    /// Limits these gRPC methods together, on a tonic server or channel.
     #[cfg(feature = "grpc")]
     pub fn grpc(
         methods: impl IntoIterator<Item: AsRef<str>>,
         name: impl Into<String>,
         max: u32,
     ) -> Self {
-        let methods =
-            methods.into_iter().map(|method| crate::web::method_path(method.as_ref())).collect();
-        Self::http(name, max).change(|gate| gate.methods = Some(methods))
+        Self::http(name, max).change(|gate| gate.methods = Methods::only(methods))
+    }
+}
+
+impl RateLimitLayer<LimitWeb> {
+    /// Limits HTTP requests.
+    pub fn http(name: impl Into<String>, limit: u32, period: Duration) -> Self {
+        Self::new(name.into(), None).rate(limit, period)
+    }
+
+    /// Limits these gRPC methods together, on a tonic server or channel.
+    #[cfg(feature = "grpc")]
+    pub fn grpc(
+        methods: impl IntoIterator<Item: AsRef<str>>,
+        name: impl Into<String>,
+        limit: u32,
+        period: Duration,
+    ) -> Self {
+        Self::http(name, limit, period).change(|gate| gate.methods = Methods::only(methods))
     }
 }
 
@@ -103,68 +113,90 @@ impl<R> ConcurrencyLimitLayer<LimitByKey<R>> {
     /// Limits any service whose error is `From<LimitError>`, as `BoxError` is. Add
     /// [`key`](Self::key) for a limit for each key.
     pub fn by_key(name: impl Into<String>, max: u32) -> Self {
-        Self::new(name.into(), max)
+        Self::new(name.into(), Some(max))
+    }
+}
+
+impl<R> RateLimitLayer<LimitByKey<R>> {
+    /// Limits any service whose error is `From<LimitError>`, as `BoxError` is.
+    pub fn by_key(name: impl Into<String>, limit: u32, period: Duration) -> Self {
+        Self::new(name.into(), None).rate(limit, period)
     }
 }
 
 impl<P: Subject> ConcurrencyLimitLayer<P> {
-    fn new(name: String, max: u32) -> Self {
-        let (binding, limiter) = (Binding::new(), OnceLock::new());
-        Self(Arc::new(Gate {
-            name,
-            max,
-            wait: Duration::ZERO,
-            options: Vec::new(),
-            key: None,
-            label: None,
-            methods: None,
-            binding,
-            limiter,
-        }))
-    }
-
-    pub(crate) fn change(self, change: impl FnOnce(&mut Gate<P::Request>)) -> Self {
-        let old = &*self.0;
-        let mut gate = Gate {
-            name: old.name.clone(),
-            options: old.options.clone(),
-            key: old.key.clone(),
-            label: old.label.clone(),
-            methods: old.methods.clone(),
-            binding: old.binding.clone(),
-            limiter: OnceLock::new(),
-            ..*old
+    /// What an operator sees of each permit.
+    pub fn label<L: AsRef<str>>(
+        self,
+        label: impl Fn(&P::Request) -> L + Send + Sync + 'static,
+    ) -> Self {
+        let refine = move |limits: &mut Limits, request: &P::Request| {
+            limits.permits = limits.permits.as_ref().map(|permits| permits.label(label(request)))
         };
-        change(&mut gate);
-        Self(Arc::new(gate))
+        self.change(|gate| gate.label = Some(Arc::new(refine)))
     }
 
-    /// Lets a request queue for up to this long, first come, first served across the fleet.
+    /// Sets the limiter's other options: `.options(|limiter| limiter.fallback(1).max_queue(50))`.
+    pub fn options(self, set: impl Fn(&Limiter) -> Limiter + Send + Sync + 'static) -> Self {
+        let set =
+            move |limits: &mut Limits, _: &()| limits.permits = limits.permits.as_ref().map(&set);
+        self.change(|gate| gate.options.push(Arc::new(set)))
+    }
+
+    /// The limit, for an operator's use.
+    pub fn limiter(&self) -> Limiter {
+        let Gate { name, binding, .. } = &*self.0;
+        self.0.base().permits.clone().unwrap_or_else(|| binding.get().limiter(name, u32::MAX))
+    }
+}
+
+impl<P: Subject, K> LimitLayer<P, K> {
+    pub(crate) fn new(name: String, max: Option<u32>) -> Self {
+        Self(Arc::new(Gate::new(name, max)), PhantomData)
+    }
+
+    pub(crate) fn change<To>(
+        self,
+        change: impl FnOnce(&mut Gate<P::Request>),
+    ) -> LimitLayer<P, To> {
+        let mut gate = self.0.copy();
+        change(&mut gate);
+        LimitLayer(Arc::new(gate), PhantomData)
+    }
+
+    /// Admits at most `limit` requests in the fleet in any window of `period`. A request takes its
+    /// permit first, if it needs one.
+    pub fn rate(self, limit: u32, period: Duration) -> Self {
+        self.change(|gate| gate.rate = Some((limit, period)))
+    }
+
+    /// While Redis fails, lets each node give out this many permits, and admit as many in each
+    /// period, instead of none.
+    pub fn fallback(self, per_node: u32) -> Self {
+        let set = move |limits: &mut Limits, _: &()| {
+            limits.permits = limits.permits.as_ref().map(|permits| permits.fallback(per_node));
+            limits.rate = limits.rate.as_ref().map(|rate| rate.fallback(per_node));
+        };
+        self.change(|gate| gate.options.push(Arc::new(set)))
+    }
+
+    /// Lets a request wait its turn for up to this long.
     pub fn queue(self, timeout: Duration) -> Self {
         self.change(|gate| gate.wait = timeout)
     }
 
     /// Gives each key, such as a tenant, a limit of its own. If the key is an `Option`, the
     /// requests without one share a limit.
-    pub fn key<K: Serialize>(self, key: impl Fn(&P::Request) -> K + Send + Sync + 'static) -> Self {
-        self.change(|gate| {
-            gate.key = Some(Arc::new(move |limiter, request| limiter.for_key(key(request))))
-        })
-    }
-
-    /// What an operator sees of each permit.
-    pub fn label<L: AsRef<str>>(
+    pub fn key<Key: Serialize>(
         self,
-        label: impl Fn(&P::Request) -> L + Send + Sync + 'static,
+        key: impl Fn(&P::Request) -> Key + Send + Sync + 'static,
     ) -> Self {
-        self.change(|gate| {
-            gate.label = Some(Arc::new(move |limiter, request| limiter.label(label(request))))
-        })
-    }
-
-    /// Sets the limiter's other options: `.options(|limiter| limiter.fallback(1).max_queue(50))`.
-    pub fn options(self, set: impl Fn(&Limiter) -> Limiter + Send + Sync + 'static) -> Self {
-        self.change(|gate| gate.options.push(Arc::new(move |limiter, ()| set(limiter))))
+        let refine = move |limits: &mut Limits, request: &P::Request| {
+            let key = key(request);
+            limits.permits = limits.permits.as_ref().map(|permits| permits.for_key(&key));
+            limits.rate = limits.rate.as_ref().map(|rate| rate.for_key(&key));
+        };
+        self.change(|gate| gate.key = Some(Arc::new(refine)))
     }
 
     /// Uses this backend instead of the default, for the layer and for the service inside it.
@@ -172,13 +204,13 @@ impl<P: Subject> ConcurrencyLimitLayer<P> {
         self.change(|gate| gate.binding = Binding::to(backend))
     }
 
-    /// The limit, for an operator's use.
-    pub fn limiter(&self) -> Limiter {
-        self.0.base().clone()
+    /// The rate, if there is one, for an operator's use.
+    pub fn rate_limiter(&self) -> Option<RateLimiter> {
+        self.0.base().rate.clone()
     }
 }
 
-impl<S, P: Subject> Layer<S> for ConcurrencyLimitLayer<P> {
+impl<S, P: Subject, K> Layer<S> for LimitLayer<P, K> {
     type Service = ConcurrencyLimit<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
@@ -186,17 +218,18 @@ impl<S, P: Subject> Layer<S> for ConcurrencyLimitLayer<P> {
     }
 }
 
-impl<P: Subject> Clone for ConcurrencyLimitLayer<P> {
+impl<P: Subject, K> Clone for LimitLayer<P, K> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self(self.0.clone(), PhantomData)
     }
 }
 
-impl<P: Subject> fmt::Debug for ConcurrencyLimitLayer<P> {
+impl<P: Subject, K> fmt::Debug for LimitLayer<P, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ConcurrencyLimitLayer")
+        f.debug_struct("LimitLayer")
             .field("name", &self.0.name)
             .field("max", &self.0.max)
+            .field("rate", &self.0.rate)
             .finish_non_exhaustive()
     }
 }

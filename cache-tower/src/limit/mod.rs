@@ -1,11 +1,12 @@
-//! A concurrency limit for the whole fleet, as a layer.
+//! A concurrency limit or a rate for the whole fleet, as a layer.
 
 mod body;
+mod gate;
 mod layer;
 mod service;
 
 pub use self::body::LimitedBody;
-pub(crate) use self::layer::Gate;
-pub use self::layer::Subject;
-pub use self::layer::{ConcurrencyLimitLayer, LimitByKey, LimitWeb};
+pub use self::layer::{
+    ConcurrencyLimitLayer, LimitByKey, LimitLayer, LimitWeb, RateLimitLayer, Subject,
+};
 pub use self::service::ConcurrencyLimit;

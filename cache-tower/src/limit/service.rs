@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use cache_core::LimitError;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use tower::{Service, ServiceExt};
 
+use super::gate::Gate;
 use super::layer::Subject;
-use super::{Gate, LimitByKey, LimitWeb, LimitedBody};
+use super::{LimitByKey, LimitWeb, LimitedBody};
 use crate::ResponseFuture;
-use crate::web::{Origin, is_grpc, refusal};
+use crate::web::{Origin, Refusal, is_grpc};
 
-/// The service that a [`ConcurrencyLimitLayer`](super::ConcurrencyLimitLayer) makes. It is always
+/// The service that a [`LimitLayer`](super::LimitLayer) makes. It is always
 /// ready, and readies the inner service once it has a permit.
 pub struct ConcurrencyLimit<S, P: Subject = LimitWeb> {
     pub(crate) inner: S,
@@ -37,18 +38,14 @@ where
 
     fn call(&mut self, request: Request<R>) -> Self::Future {
         let ((head, body), inner) = (request.into_parts(), self.inner.clone());
-        let gate = self.gate.as_ref().filter(|gate| {
-            gate.methods
-                .as_ref()
-                .is_none_or(|methods| methods.iter().any(|method| method == head.uri.path()))
-        });
-        let limit = gate.map(|gate| (gate.limiter(&head), gate.wait));
+        let gate = self.gate.as_ref().filter(|gate| gate.methods.include(&head));
+        let limit = gate.map(|gate| (gate.limits(&head), gate.wait));
         let future = async move {
             let mut permit = None;
-            if let Some((limiter, wait)) = limit {
-                match limiter.acquire(wait).await {
-                    Ok(granted) => permit = Some(granted),
-                    Err(error) => return Ok(refusal(status_for(&error), is_grpc(&head))),
+            if let Some((limits, wait)) = limit {
+                match limits.acquire(wait).await {
+                    Ok(granted) => permit = granted,
+                    Err(error) => return Ok(refusal_for(&error).response(is_grpc(&head))),
                 }
             }
             Ok(inner
@@ -63,15 +60,14 @@ where
     }
 }
 
-fn status_for(error: &LimitError) -> StatusCode {
+fn refusal_for(error: &LimitError) -> Refusal {
     match error {
-        LimitError::Full | LimitError::QueueFull | LimitError::Timeout => {
-            StatusCode::TOO_MANY_REQUESTS
-        }
-        LimitError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        LimitError::Full | LimitError::QueueFull | LimitError::Timeout => Refusal::Full,
+        LimitError::RateExceeded { retry_after } => Refusal::TooOften(*retry_after),
+        LimitError::Unavailable(_) => Refusal::Unavailable,
         _ => {
             tracing::error!(%error, "the limit is misconfigured, so it refuses the request");
-            StatusCode::SERVICE_UNAVAILABLE
+            Refusal::Unavailable
         }
     }
 }
@@ -92,9 +88,9 @@ where
     fn call(&mut self, request: R) -> Self::Future {
         let inner = self.inner.clone();
         let Some(gate) = &self.gate else { return ResponseFuture::boxed(inner.oneshot(request)) };
-        let (limiter, wait) = (gate.limiter(&request), gate.wait);
+        let (limits, wait) = (gate.limits(&request), gate.wait);
         ResponseFuture::within(gate.binding.get(), async move {
-            let _permit = limiter.acquire(wait).await?;
+            let _permit = limits.acquire(wait).await?;
             inner.oneshot(request).await
         })
     }

@@ -228,33 +228,43 @@ fn audience(
 
 fn limit(table: &Table<'_>, audiences: &Audiences) -> Result<ConcurrencyLimitLayer, FileError> {
     table.only(
-        &["name", "max", "queue", "max_queue", "key", "max_hold", "lease", "fallback"],
+        &["name", "max", "rate", "queue", "max_queue", "key", "max_hold", "lease", "fallback"],
         false,
     )?;
-    let needed = table.word("name")?.zip(table.count("max")?);
-    let (name, max) = needed.ok_or_else(|| {
+    let (max, rate) = (table.count("max")?, table.rate("rate")?);
+    let name = table.word("name")?.filter(|_| max.is_some() || rate.is_some()).ok_or_else(|| {
         table.error(
             "",
-            "a limit needs both of `name` and `max`: `limit = { name = \"partner\", max = 3 }`",
+            "a limit needs a `name`, and a `max` or a `rate`: `limit = { name = \"partner\", max = 3 }`",
         )
     })?;
-    let mut layer = ConcurrencyLimitLayer::http(name.text, max)
+    if let Some(key) =
+        ["max_queue", "max_hold", "lease"].into_iter().find(|key| max.is_none() && table.has(key))
+    {
+        return Err(
+            table.error(key, format!("`{key}` means nothing for a rate; add `max`, or remove it"))
+        );
+    }
+    let mut layer = <ConcurrencyLimitLayer>::new(name.text.into(), max)
         .label(|request| format!("{} {}", request.method, crate::http::original_path(request)));
-    layer = table.duration("queue")?.into_iter().fold(layer, ConcurrencyLimitLayer::queue);
+    if let Some((limit, period)) = rate {
+        layer = layer.rate(limit, period);
+    }
+    if let Some(timeout) = table.duration("queue")? {
+        layer = layer.queue(timeout);
+    }
+    if let Some(per_node) = table.count("fallback")? {
+        layer = layer.fallback(per_node);
+    }
     if let Some(Audience::Each(identity)) = audience(table, "key", audiences)? {
         layer = layer.key(move |request| {
             identity.of(request).map(|digest| bytes::Bytes::copy_from_slice(&digest))
         });
     }
-    let (max_queue, fallback, max_hold, lease) = (
-        table.count("max_queue")?,
-        table.count("fallback")?,
-        table.duration("max_hold")?,
-        table.duration("lease")?,
-    );
+    let (max_queue, max_hold, lease) =
+        (table.count("max_queue")?, table.duration("max_hold")?, table.duration("lease")?);
     let options = move |limiter: &cache_core::Limiter| {
         let limiter = max_queue.map_or(limiter.clone(), |most| limiter.max_queue(most));
-        let limiter = fallback.map_or(limiter.clone(), |per_node| limiter.fallback(per_node));
         let limiter = max_hold.map_or(limiter.clone(), |longest| limiter.max_hold(longest));
         lease.map_or(limiter.clone(), |lease| limiter.lease(lease))
     };

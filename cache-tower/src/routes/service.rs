@@ -17,8 +17,7 @@ use crate::{CacheBody, ConcurrencyLimit, LimitedBody, ReplayBody, ResponseFuture
 pub struct RoutesService<S> {
     pub(crate) inner: S,
     pub(super) routes: Routes,
-    /// Stands for the server, where a gRPC call does not name it.
-    #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
+    /// Stands for the server, or the client, where a request does not tell them apart.
     pub(super) id: u64,
 }
 
@@ -37,7 +36,7 @@ where
     }
 
     fn call(&mut self, request: Request<R>) -> Self::Future {
-        let ((head, body), table) = (request.into_parts(), self.routes.0.table.load());
+        let ((mut head, body), table) = (request.into_parts(), self.routes.0.table.load());
         let route = table.find(&head);
         let gate = || route.and_then(|route| route.limit.as_ref()).map(|limit| limit.0.clone());
         let limited = || ConcurrencyLimit::<S> { inner: self.inner.clone(), gate: gate() };
@@ -46,6 +45,7 @@ where
             .and_then(|route| Some((route, route.cache.as_ref()?)))
         {
             Some((route, Cached::Http(shared))) => {
+                crate::http::mark_client(&mut head, &shared.spec, self.id);
                 crate::http::serve(&shared.on(&route.pattern), limited, head, body)
             }
             #[cfg(feature = "grpc")]

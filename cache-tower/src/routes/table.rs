@@ -11,8 +11,8 @@ use super::RoutesBuilder;
 use crate::binding::Binding;
 use crate::cache::{Protocol, Shared, Spec, sum_stats};
 use crate::http::{matched_route, original_path};
-use crate::web::method_path;
-use crate::{ConcurrencyLimitLayer, Http, StrategyLayer};
+use crate::web::{Methods, method_path};
+use crate::{ConcurrencyLimitLayer, Http, LimitLayer, LimitWeb, StrategyLayer};
 
 /// A path or a gRPC method, with its cache, its limit or both. A hit takes no permit.
 #[derive(Clone)]
@@ -62,8 +62,8 @@ impl Route {
     }
 
     /// Limits the route's requests, of every method, as this layer would.
-    pub fn limit(self, layer: ConcurrencyLimitLayer) -> Self {
-        Self { limit: Some(layer), ..self }
+    pub fn limit<K>(self, layer: LimitLayer<LimitWeb, K>) -> Self {
+        Self { limit: Some(layer.change(|_| {})), ..self }
     }
 
     /// Checks the route, and gives the table's backend to whatever has none.
@@ -124,7 +124,7 @@ impl Route {
                 if is_from_file || !gate.binding.is_chosen && table.binding.is_settled() {
                     gate.binding = table.binding.clone();
                 }
-                gate.methods = None;
+                gate.methods = Methods::ALL;
             })
         });
         Ok(self)

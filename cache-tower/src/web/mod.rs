@@ -5,6 +5,7 @@ mod control;
 mod extensions;
 pub(crate) mod forwarded;
 mod intern;
+mod refusal;
 mod response;
 mod rules;
 mod sharing;
@@ -15,12 +16,13 @@ use serde::{Serialize, Serializer};
 pub(crate) use self::body::{Buffered, End};
 pub use self::body::{CacheBody, ReplayBody};
 pub(crate) use self::control::{CacheControl, list};
+pub(crate) use self::refusal::Refusal;
 pub use self::response::CachedResponse;
 pub(crate) use self::response::{Freshness, Variant};
 pub use self::rules::Web;
 pub(crate) use self::rules::{Rules, note_tags};
 pub(crate) use self::sharing::{Caller, Reason, Who};
-pub(crate) use self::status::{Refused, answer, refusal, replay};
+pub(crate) use self::status::{answer, replay};
 
 /// Serializes as bytes rather than as a list of numbers.
 #[derive(Clone, Copy)]
@@ -58,6 +60,23 @@ impl<S, R, B> Origin<R, B> for S where
 /// `shop.Catalog/GetProduct` as the path of its requests.
 pub(crate) fn method_path(method: &str) -> String {
     format!("/{}", method.trim_start_matches('/'))
+}
+
+/// The gRPC methods that a layer applies to, if not to every request.
+#[derive(Clone)]
+pub(crate) struct Methods(Option<std::sync::Arc<[String]>>);
+
+impl Methods {
+    pub(crate) const ALL: Self = Self(None);
+
+    #[cfg(feature = "grpc")]
+    pub(crate) fn only(methods: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        Self(Some(methods.into_iter().map(|method| method_path(method.as_ref())).collect()))
+    }
+
+    pub(crate) fn include(&self, request: &http::request::Parts) -> bool {
+        self.0.as_ref().is_none_or(|paths| paths.iter().any(|path| path == request.uri.path()))
+    }
 }
 
 /// Whether a request is gRPC proper. gRPC-Web has its trailers in its body.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use cache_core::Policy;
+use cache_core::adapter::default_weigher;
 use http::header::{AGE, CONNECTION, HeaderName, HeaderValue};
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -94,6 +96,17 @@ impl Freshness {
 }
 
 impl CachedResponse {
+    /// Gives a policy what it needs to know of responses. Their headers have dates and the like, so
+    /// `verify` leaves those out.
+    pub(crate) fn complete(policy: Policy<Self>) -> Policy<Self> {
+        default_weigher(policy, Self::weight).same_if(|one, other| {
+            let both = one.downcast_ref::<Self>().zip(other.downcast_ref::<Self>());
+            both.is_some_and(|(Self(one), Self(other))| {
+                one.status == other.status && one.body == other.body
+            })
+        })
+    }
+
     pub(crate) fn new(
         status: StatusCode,
         headers: &HeaderMap,

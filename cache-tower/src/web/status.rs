@@ -1,24 +1,20 @@
-//! The responses that the layers make, and what they say in `Cache-Status` (RFC 9211) and `Age`.
+//! The responses that the caching layers make, and what they say in `Cache-Status` (RFC 9211) and `Age`.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use cache_core::adapter::{Hit, Kept, Outcome, Source};
-use http::header::{CONTENT_TYPE, Entry, HeaderName, HeaderValue, RETRY_AFTER};
-use http::{Response, StatusCode};
+use http::Response;
+use http::header::{Entry, HeaderName, HeaderValue};
 use http_body::Body;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::{CacheBody, CachedResponse, Reason};
+use super::{CacheBody, CachedResponse, Reason, Refusal};
 use crate::cache::{Exchange, Served};
 
 pub(super) const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub(super) const LOCAL_HIT: HeaderValue =
     HeaderValue::from_static("cache-tower; hit; detail=local_hit");
-
-/// Marks a response that a layer made in place of the origin's, so that no cache learns from it.
-#[derive(Clone, Copy)]
-pub(crate) struct Refused;
 
 /// The kept response, as a local hit.
 #[inline(always)]
@@ -77,7 +73,7 @@ where
             return Ok(response);
         }
         Served::TimedOut(_) => (
-            refusal(StatusCode::SERVICE_UNAVAILABLE, is_grpc),
+            Refusal::Unavailable.response(is_grpc),
             "cache-tower; fwd=miss; collapsed; detail=timeout",
         ),
     };
@@ -108,27 +104,4 @@ fn status_of(hit: &Hit<CachedResponse>) -> &'static str {
         Outcome::SharedHit => "cache-tower; hit; detail=shared_hit",
         _ => "cache-tower; hit; detail=local_hit",
     }
-}
-
-/// A 429 or a 503, or for gRPC `RESOURCE_EXHAUSTED` or `UNAVAILABLE`; a 504 is `DEADLINE_EXCEEDED`.
-pub(crate) fn refusal<B: Default>(status: StatusCode, is_grpc: bool) -> Response<B> {
-    let mut response = Response::new(B::default());
-    response.extensions_mut().insert(Refused);
-    if is_grpc {
-        let (code, message) = match status {
-            StatusCode::TOO_MANY_REQUESTS => ("8", "the concurrency limit is reached"),
-            StatusCode::GATEWAY_TIMEOUT => {
-                ("4", "the deadline passed while waiting for another call")
-            }
-            _ => ("14", "try again shortly"),
-        };
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        headers.insert("grpc-status", HeaderValue::from_static(code));
-        headers.insert("grpc-message", HeaderValue::from_static(message));
-    } else {
-        *response.status_mut() = status;
-        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-    }
-    response
 }

@@ -13,4 +13,5 @@ mod outages;
 mod protocol;
 mod shapes;
 mod values;
+mod verify;
 mod writes;

@@ -273,3 +273,22 @@ async fn a_call_that_waits_for_another_ends_at_its_own_deadline() {
         Code::DeadlineExceeded
     );
 }
+
+#[tokio::test]
+async fn a_budget_and_a_rate_give_resource_exhausted_and_a_fault_is_refunded() {
+    let (shop, backend, bank) = (Shop::default(), Backend::memory(), crate::budgets::Bank::with(1));
+    let budget = cache_tower::BudgetLayer::grpc(PRODUCT, backend.budget("credits", bank), |_| 1);
+    let rate = cache_tower::RateLimitLayer::grpc(STOCK, "stock", 1, MINUTE).backend(backend);
+    let mut client = client!(shop, (budget, rate));
+    shop.0.fail(true);
+    assert_eq!(client.get_product(id(7)).await.unwrap_err().code(), Code::Unavailable);
+    shop.0.fail(false);
+    client.get_product(id(7)).await.unwrap();
+    assert_eq!(client.get_product(id(7)).await.unwrap_err().code(), Code::ResourceExhausted);
+    client.get_stock(id(7)).await.unwrap();
+    let refused = client.get_stock(id(7)).await.unwrap_err();
+    assert!(
+        refused.code() == Code::ResourceExhausted
+            && refused.metadata().contains_key("grpc-retry-pushback-ms")
+    );
+}

@@ -169,3 +169,26 @@ async fn a_body_that_no_header_announces_passes_too() {
         assert_eq!(Reply::read(response.map(Body::new)).await.text(), query);
     }
 }
+
+on_redis! {
+    async fn clients_that_one_line_makes_for_other_tenants_share_only_under_a_name(fleet) {
+        use tower::{Layer, ServiceExt};
+
+        for (name, expected) in [(None, ["acme", "globex", "initech"]), (Some("partner"), ["acme"; 3])] {
+            let layer_on = |node| {
+                let layer = CacheLayer::http(Audience::Public, Policy::ttl(MINUTE)).backend(node);
+                name.into_iter().fold(layer, CacheLayer::name)
+            };
+            let (here, there, mut answers) = (layer_on(fleet.node().await), layer_on(fleet.node().await), Vec::new());
+            for (layer, tenant) in [(&here, "acme"), (&there, "globex"), (&here, "initech")] {
+                let client = layer.layer(tower::service_fn(move |_| std::future::ready(Ok::<_, Infallible>(Response::new(Body::from(tenant))))));
+                for _ in 0..2 {
+                    let request = Request::get("http://partner.test/me").body(Body::empty()).unwrap();
+                    answers.push(Reply::read(client.clone().oneshot(request).await.unwrap().map(Body::new)).await);
+                }
+            }
+            assert_eq!(answers.iter().step_by(2).map(Reply::text).collect::<Vec<_>>(), expected);
+            assert!(answers.iter().skip(1).step_by(2).all(|again| again.outcome() == "local_hit"));
+        }
+    }
+}

@@ -1,10 +1,27 @@
-//! `ConcurrencyLimitLayer` on HTTP.
+//! `ConcurrencyLimitLayer` and `RateLimitLayer` on HTTP.
 
-use cache_tower::ConcurrencyLimitLayer;
+use cache_tower::{ConcurrencyLimitLayer, RateLimitLayer, Routes};
 
 use super::*;
 
 on_both! {
+    async fn a_rate_is_one_on_a_layer_and_in_a_file_and_says_when_to_retry(fleet) {
+        let file = crate::config::File::new("[[routes]]\npath = \"/\"\nlimit = { name = \"partner\", rate = \"3 / h\" }");
+        let (hour, routes) = (60 * MINUTE, Routes::from_file(file.path()).unwrap().backend(fleet.node().await));
+        let sites = [
+            Site::of(numbered(&[]).layer(routes)).await,
+            Site::of(numbered(&[]).layer(RateLimitLayer::http("partner", 3, hour).backend(fleet.node().await))).await,
+            Site::of(numbered(&[]).layer(ConcurrencyLimitLayer::http("partner", 1).rate(3, hour).backend(fleet.node().await))).await,
+        ];
+        for site in &sites {
+            assert_eq!(site.get("/").await.status, 200);
+        }
+        for site in &sites {
+            let refused = site.get("/").await;
+            assert!(refused.status == 429 && (3580..=3600).contains(&refused.header("retry-after").parse().unwrap()));
+        }
+    }
+
     async fn a_limit_is_one_however_it_is_added_and_lasts_until_the_body_ends(fleet) {
         let limit = ConcurrencyLimitLayer::http("partner", 3).backend(fleet.node().await);
         let (handler, senders) = streaming("text/plain");

@@ -1,6 +1,7 @@
 //! The layers, with real clients and servers on loopback.
 
 mod admin;
+mod budgets;
 mod by_key;
 mod grpc;
 mod leaks;

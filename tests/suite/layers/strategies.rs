@@ -236,3 +236,36 @@ on_redis! {
         assert_eq!([promptly(site.text("/", &[])).await, site.text("/", &[]).await], ["1", "1"]);
     }
 }
+
+#[tokio::test]
+async fn verify_compares_the_body_of_a_response_and_not_its_headers() {
+    let (origin, layer) = (Origin::new(1), public().policy(|policy| policy.verify(1.0)));
+    let (handle, row) = (layer.handle(), origin.clone());
+    let handler = Runs::default().handler(move |run, _| {
+        let row = row.clone();
+        async move { ([("x-run", run.to_string())], row.load().await.unwrap().to_string()) }
+    });
+    let site = Site::of(handler.layer(layer)).await;
+    for _ in 0..4 {
+        assert_eq!(site.text("/", &[]).await, "1");
+    }
+    origin.set(2);
+    assert_eq!(site.text("/", &[]).await, "2");
+    eventually(async || handle.stats().diverged > 0).await;
+    assert_eq!((handle.stats().verified, handle.stats().diverged), (4, 1));
+}
+
+#[tokio::test]
+async fn one_layer_over_twenty_routes_keeps_within_max_memory() {
+    let backend = Backend::memory();
+    backend.set_max_memory(4 << 20);
+    let layer = public().backend(backend);
+    let add =
+        |app: Router, n| app.route(&format!("/{n}/{{id}}"), any(async || vec![0_u8; 100_000]));
+    let site = Site::serve((0..20).fold(Router::new(), add).layer(layer.clone())).await;
+    for n in 0..400 {
+        assert_eq!(site.get(&format!("/{}/{n}", n % 20)).await.body.len(), 100_000);
+    }
+    let stats = layer.handle().stats();
+    assert!((20..42).contains(&stats.entries) && stats.bytes <= 4 << 20, "{stats:?}");
+}

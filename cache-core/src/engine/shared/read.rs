@@ -101,7 +101,6 @@ impl Engine {
                 stamp_is_new: reread,
                 only_fresh: ask.only_fresh,
                 adopts: session.shape == 0
-                    && flight.key.identity().is_none()
                     && self.partition.is_some_and(|partition| partition.adopts),
                 max_age,
                 take: ask.take,

@@ -1,0 +1,110 @@
+//! What operators see of the rates.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::{RateLimiter, Rates, Terms};
+use crate::key::Key;
+use crate::redis::Names;
+
+/// Names are labels of metrics. Past this many, a rate works but is not reported.
+const MAX_NAMES: usize = 1000;
+
+/// How busy a rate is, in the whole fleet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RateUsage {
+    /// The limit in force: the operator's if there is one, or else the code's.
+    pub limit: u32,
+    /// The time that the limit is for.
+    pub period: Duration,
+    /// How many admissions count against the limit now.
+    pub used: u32,
+    /// Whether the limit is the operator's.
+    pub is_overridden: bool,
+}
+
+/// One rate on this node, over all its keys.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RateReport {
+    /// Its name.
+    pub name: String,
+    /// The limit in the code.
+    pub limit: u32,
+    /// The time that the limit is for.
+    pub period: Duration,
+    /// Callers who were admitted, since the start.
+    pub admitted: u64,
+    /// Callers who were not.
+    pub refused: u64,
+    /// Callers who wait for an answer.
+    pub queued: u64,
+}
+
+pub(super) struct Tally {
+    /// Its key in Redis, and among the windows.
+    pub(super) key: Arc<str>,
+    /// Those of the latest handle.
+    terms: Mutex<Terms>,
+    pub(super) admitted: AtomicU64,
+    pub(super) refused: AtomicU64,
+}
+
+impl Rates {
+    pub(super) fn tally(&self, name: &str, terms: Terms) -> Arc<Tally> {
+        let tallies = self.tallies.pin();
+        if let Some(tally) = tallies.get(name) {
+            *tally.terms.lock() = terms;
+            return tally.clone();
+        }
+        let names = self.hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
+        let tally = Arc::new(Tally {
+            key: names.key("rate", name, None).into(),
+            terms: terms.into(),
+            admitted: 0.into(),
+            refused: 0.into(),
+        });
+        if tallies.len() < MAX_NAMES {
+            tallies.get_or_insert(name.into(), tally).clone()
+        } else {
+            tally
+        }
+    }
+
+    pub(crate) fn reports(&self) -> Vec<RateReport> {
+        let mut queued = std::collections::HashMap::<String, u64>::new();
+        self.queues.visit(|key, waiters| {
+            let rate = key.split('#').next().unwrap_or(key);
+            *queued.entry(rate.into()).or_default() += waiters as u64;
+        });
+        let mut reports = Vec::new();
+        for (name, tally) in &self.tallies.pin() {
+            let Terms { limit, period } = *tally.terms.lock();
+            reports.push(RateReport {
+                name: name.to_string(),
+                limit,
+                period,
+                admitted: tally.admitted.load(Relaxed),
+                refused: tally.refused.load(Relaxed),
+                queued: queued.get(&*tally.key).copied().unwrap_or(0),
+            });
+        }
+        reports.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        reports
+    }
+
+    /// A rate as the code has set it up, or the one for a key of it, which is given as text.
+    pub(crate) fn find(self: &Arc<Self>, name: &str, key: Option<&str>) -> Option<RateLimiter> {
+        let Terms { limit, period } = *self.tallies.pin().get(name)?.terms.lock();
+        let limiter = RateLimiter::new(self, name, limit, period);
+        Some(match key {
+            Some(text) => limiter.narrowed(text.parse::<Key>()),
+            None => limiter,
+        })
+    }
+}
