@@ -72,7 +72,7 @@ pub fn rows(table: &mut Table) {
             let cache = quick_cache::sync::Cache::new(CAPACITY as usize);
             missed(async |key| cache.get(&key).ok_or_else(|| cache.insert(key, key)).is_err())
         })
-        .unit(Unit::PercentMissed)
+        .unit(Unit::Percent)
         .rounds(1)
         .must(Target::Within("moka", 1.0))
     });
@@ -84,7 +84,10 @@ pub fn rows(table: &mut Table) {
             Row::ours(work.time(move |id| get(ours, id)))
                 .peer("quick_cache", work.time(move |id| quick.get(id)))
                 .peer("cached", work.time(bounded))
-                .peer("moka", work.time(move |id| moka.get_with(id, ready(id))))
+                .peer(
+                    "moka",
+                    work.time(move |id| async move { moka.get_with_by_ref(&id, ready(id)).await }),
+                )
         });
     }
     table.add("5% invalidations, in the process", || {
@@ -112,7 +115,7 @@ pub fn rows(table: &mut Table) {
                 if writes() {
                     moka.invalidate(&id).await;
                 }
-                moka.get_with(id, ready(id)).await
+                moka.get_with_by_ref(&id, ready(id)).await
             }),
         )
     });

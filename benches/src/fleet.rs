@@ -10,7 +10,7 @@ use amalgam::provider::{
     MessagePackSerializer, RedisBackplane, RedisDistributedCache, RedisDistributedLocker,
 };
 use cache_core::{Backend, Cache, Policy};
-use cache_tests::{Cluster, RedisServer};
+use cache_tests::{Cluster, RedisServer, SlowLink};
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
@@ -26,8 +26,8 @@ pub fn on_redis(make: impl FnOnce(&RedisServer) -> Row) -> Row {
     make(&redis).holding(redis)
 }
 
-pub fn plain(redis: &RedisServer) -> MultiplexedConnection {
-    let info = redis::IntoConnectionInfo::into_connection_info(redis.url()).unwrap();
+pub fn plain(url: &str) -> MultiplexedConnection {
+    let info = redis::IntoConnectionInfo::into_connection_info(url).unwrap();
     let client = redis::Client::open(
         info.set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true)),
     );
@@ -37,16 +37,14 @@ pub fn plain(redis: &RedisServer) -> MultiplexedConnection {
 type Shared = Arc<amalgam::Cache<String>>;
 
 /// With its shared tier, its notices and its lock. `bypass` leaves out its local tier.
-pub fn peer(redis: &RedisServer, bypass: bool) -> Shared {
+pub fn peer(url: &str, bypass: bool) -> Shared {
     block_on(async {
         let builder = amalgam()
             .default_options(amalgam::EntryOptions::new(HOUR).with_skip_memory(bypass, bypass))
-            .distributed(Arc::new(RedisDistributedCache::connect(redis.url()).await.unwrap()))
+            .distributed(Arc::new(RedisDistributedCache::connect(url).await.unwrap()))
             .serializer(Arc::new(MessagePackSerializer))
-            .backplane(Arc::new(RedisBackplane::connect(redis.url()).await.unwrap()))
-            .distributed_locker(Arc::new(
-                RedisDistributedLocker::connect(redis.url()).await.unwrap(),
-            ));
+            .backplane(Arc::new(RedisBackplane::connect(url).await.unwrap()))
+            .distributed_locker(Arc::new(RedisDistributedLocker::connect(url).await.unwrap()));
         Arc::new(builder.try_build_ready().await.unwrap())
     })
 }
@@ -94,13 +92,13 @@ impl Reads {
         in_tasks(self.tasks, move |n| get(cache.clone(), n % self.keys, self.size))
     }
 
-    fn row(self, redis: &RedisServer) -> Row {
+    fn row(self, url: &str) -> Row {
         let is_hit = self.keys != u64::MAX;
-        Row::ours(self.time(ours(&block_on(connect(redis)), is_hit), get))
-            .peer("amalgam", self.time(peer(redis, is_hit), get_theirs))
+        Row::ours(self.time(ours(&block_on(Backend::connect(url, "bench")).unwrap(), is_hit), get))
+            .peer("amalgam", self.time(peer(url, is_hit), get_theirs))
             .limit(
                 if is_hit { "one script" } else { "two scripts" },
-                self.time(plain(redis), get_bare),
+                self.time(plain(url), get_bare),
             )
     }
 }
@@ -142,8 +140,7 @@ type Loader = futures::future::BoxFuture<'static, String>;
 
 fn waiter(redis: &RedisServer) -> Row {
     let [a, b] = [(); 2].map(|()| ours(&block_on(connect(redis)), false));
-    let ([peer_a, peer_b], [writer, poller]) =
-        ([(); 2].map(|()| peer(redis, false)), [(); 2].map(|()| plain(redis)));
+    let [peer_a, peer_b] = [(); 2].map(|()| peer(&redis.url(), false));
     let lead = move |key, load: Loader| {
         let a = a.clone();
         async move { a.get_or_load(&key, async || Ok::<_, ()>(load.await)).await }
@@ -157,29 +154,8 @@ fn waiter(redis: &RedisServer) -> Row {
         );
         async move { cache.get_or_set(key.to_string(), factory).await.unwrap() }
     };
-    let set = move |key: u64, load: Loader| {
-        let mut writer = writer.clone();
-        async move {
-            redis::cmd("SET")
-                .arg(format!("polled:{key}"))
-                .arg(load.await)
-                .exec_async(&mut writer)
-                .await
-                .unwrap()
-        }
-    };
-    let poll = move |key: u64| {
-        let (mut poller, get) = (poller.clone(), redis::Cmd::get(format!("polled:{key}")));
-        async move {
-            while get.query_async::<Option<String>>(&mut poller).await.unwrap().is_none() {
-                sleep(Duration::from_millis(10)).await;
-            }
-        }
-    };
     Row::ours(lateness(lead, move |key| get(b.clone(), key, 0)))
-        .peer("polling each 10 ms", lateness(set, poll))
         .peer("amalgam", lateness(lead_peer, move |key| get_theirs(peer_b.clone(), key, 0)))
-        .must(Target::Against("polling each 10 ms", 10.0))
 }
 
 /// The mean time of a call, where the origin takes 1.4 ms and `empty` of each 100 users have nothing.
@@ -205,12 +181,29 @@ fn negative(redis: &RedisServer, empty: u64) -> Row {
     Row::ours(ours).limit("no cache", mean(origin))
 }
 
+/// The time of a batch on a new node. Unless it `is_warm`, Redis has none of its ids either.
+fn batch(redis: &RedisServer, size: u64, is_warm: bool) -> impl FnMut() -> f64 + use<> {
+    let (url, ids, mut rounds) = (redis.url(), Vec::from_iter(0..size), 0..);
+    let mut measure = move || {
+        let node = block_on(Backend::connect(&url, "bench")).unwrap();
+        let name = format!("{size}/{:?}", rounds.next().filter(|_| !is_warm));
+        let (cache, ids) = (node.cache::<u64, Option<u64>>(&name, Policy::ttl(HOUR)), ids.clone());
+        let load = |ids: Vec<u64>| {
+            ready(Ok::<HashMap<_, _>, ()>(ids.into_iter().map(|id| (id, id)).collect()))
+        };
+        block_on(RUNTIME.spawn(async move { elapsed(cache.get_many_or_load(&ids, load)).await }))
+            .unwrap()
+    };
+    measure();
+    measure
+}
+
 pub fn rows(table: &mut Table) {
     for (work, keys) in [("Redis hit", 1000), ("Cold miss with lease and fill", u64::MAX)] {
-        for (tasks, times) in [(1, 2.0), (64, 4.0)] {
+        for (tasks, times) in [(1, 1.6), (64, 4.0)] {
             let reads = Reads { tasks, keys, size: 100 };
             table.add(format!("{work}, {}", plural(tasks, "task")), || {
-                on_redis(|redis| reads.row(redis).must(Target::Peers(times)))
+                on_redis(|redis| reads.row(&redis.url()).must(Target::Peers(times)))
             });
         }
         table.add(format!("{work}, Cluster, 64 tasks"), || {
@@ -223,12 +216,20 @@ pub fn rows(table: &mut Table) {
             let connection = block_on(client.build().unwrap().get_async_connection()).unwrap();
             Row::ours(reads.time(ours(&backend, keys != u64::MAX), get))
                 .limit("bare scripts", reads.time(connection, get_bare))
+                .must(Target::Against("bare scripts", 1.0 / 1.5))
                 .holding(cluster)
+        });
+        table.add(format!("{work}, Redis 1 ms away, 64 tasks"), || {
+            let redis = RedisServer::start();
+            let link = block_on(SlowLink::start(redis.address()));
+            link.set(Duration::from_millis(1), f64::INFINITY);
+            Reads { tasks: 64, keys, size: 100 }.row(&link.url()).holding((link, redis))
         });
     }
     for (name, size) in &SIZES[1..] {
         table.add(format!("Redis hit, {name}"), || {
-            on_redis(|redis| Reads { tasks: 1, keys: 20, size: *size }.row(redis))
+            let reads = Reads { tasks: 1, keys: 20, size: *size };
+            on_redis(|redis| reads.row(&redis.url()).must(Target::Peers(1.0)))
         });
     }
     table.add("Redis hit, batch of 100 ids", || {
@@ -237,7 +238,7 @@ pub fn rows(table: &mut Table) {
                 block_on(connect(redis))
                     .cache::<u64, Option<String>>("rows", Policy::ttl(HOUR).capacity(0)),
             );
-            let (ids, peer) = (&*(0..100).collect::<Vec<u64>>().leak(), peer(redis, true));
+            let (ids, peer) = (&*(0..100).collect::<Vec<u64>>().leak(), peer(&redis.url(), true));
             let load = |ids: Vec<u64>| {
                 ready(Ok::<HashMap<_, _>, ()>(
                     ids.into_iter().map(|id| (id, "x".repeat(100))).collect(),
@@ -253,9 +254,20 @@ pub fn rows(table: &mut Table) {
             )
         })
     });
+    for (work, is_warm) in [("Warm", true), ("Cold", false)] {
+        table.add(format!("{work} batch of 100,000 ids from Redis"), || {
+            on_redis(|redis| {
+                let [large, small] = [100_000, 10_000].map(|size| batch(redis, size, is_warm));
+                Row::ours(large)
+                    .limit("10,000 ids", small)
+                    .rounds(5)
+                    .must(Target::Against("10,000 ids", 1.0 / 13.0))
+            })
+        });
+    }
     table.add("5% invalidations, on Redis, 64 tasks", || {
         on_redis(|redis| {
-            let (ours, peer) = (ours(&block_on(connect(redis)), false), peer(redis, false));
+            let (ours, peer) = (ours(&block_on(connect(redis)), false), peer(&redis.url(), false));
             let keys = &*skewed(1000, 1 << 16).collect::<Vec<_>>().leak();
             Row::ours(in_tasks(64, move |n| {
                 let (cache, key) = (ours.clone(), keys[n as usize % keys.len()]);

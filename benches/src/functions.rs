@@ -9,21 +9,24 @@ use ::cached::concurrent_cached;
 use cache_core::{Backend, Policy, cached};
 use hitbox::policy::PolicyConfig;
 
-use crate::measure::{HOUR, Workload, block_on, leak, plural};
+use crate::measure::{HOUR, RUNTIME, Workload, block_on, leak, plural};
 use crate::row::{Row, Table, Target};
+use crate::traces::Quick;
 
-/// A module with the same function twice: `ours`, and `theirs` under `cached`. Ours may borrow its
-/// arguments, which `cached` must own.
+const TWICE_CACHED: Target = Target::Against("cached", 2.0);
+
+/// A module with the same function twice: `ours`, and `theirs` under `cached`. Both borrow their
+/// arguments. The options of each follow the body.
 macro_rules! pair {
-    ($module:ident($($arg:ident: $ours:ty as $theirs:ty),*) -> $value:ty $body:block $($options:tt)*) => {
+    ($module:ident($($arg:ident: $type:ty),*) -> $value:ty $body:block [$($ours:tt)*] [$($theirs:tt)*]) => {
         mod $module {
             use super::*;
 
-            #[cached(ttl = "1h", $($options)*)]
-            pub async fn ours($($arg: $ours),*) -> $value $body
+            #[cached(ttl = "1h", $($ours)*)]
+            pub async fn ours($($arg: $type),*) -> $value $body
 
-            #[concurrent_cached(ttl_secs = 3600)]
-            pub async fn theirs($($arg: $theirs),*) -> $value $body
+            #[concurrent_cached(ttl_secs = 3600, $($theirs)*)]
+            pub async fn theirs($($arg: $type),*) -> $value $body
         }
     };
 }
@@ -35,12 +38,22 @@ pub struct Filter {
     archived: Option<bool>,
 }
 
-pair!(plain(id: u64 as u64) -> u64 { id });
-pair!(tagged(id: u64 as u64) -> u64 { id } tags = ["user:{id}"]);
-pair!(million(id: u64 as u64) -> u64 { id } capacity = 1_000_000);
-pair!(by_text(name: &str as String, page: u32 as u32) -> Arc<String> { Arc::new(format!("{name} {page}")) });
-pair!(by_struct(filter: &Filter as Filter) -> u32 { filter.page });
-pair!(sized(id: u64 as u64, size: usize as usize) -> String { id.to_string() + &"x".repeat(size) });
+pair!(plain(id: u64) -> u64 { id } [] []);
+pair!(tagged(id: u64) -> u64 { id } [tags = ["user:{id}"]] []);
+pair!(million(id: u64) -> u64 { id } [capacity = 1_000_000] []);
+pair!(by_text(name: &str, page: u32) -> Arc<String> { Arc::new(format!("{name} {page}")) } [] [key = "(String, u32)", convert = { (name.to_owned(), page) }]);
+pair!(by_struct(filter: &Filter) -> u32 { filter.page } [] [key = "Filter", convert = { filter.clone() }]);
+pair!(sized(id: u64, size: usize) -> String { id.to_string() + &"x".repeat(size) } [] []);
+
+/// Finds a `(String, u32)` in quick_cache without making one.
+#[derive(Hash)]
+struct TextKey<'a>(&'a str, u32);
+
+impl quick_cache::Equivalent<(String, u32)> for TextKey<'_> {
+    fn equivalent(&self, (name, page): &(String, u32)) -> bool {
+        self.0 == name && self.1 == *page
+    }
+}
 
 #[cached(ttl = "1h", batch = ids)]
 async fn batch(ids: &[u64]) -> HashMap<u64, u64> {
@@ -84,6 +97,11 @@ fn texts(count: u64, width: usize) -> &'static [String] {
     (0..count).map(|n| format!("{n:0width$}")).collect::<Vec<_>>().leak()
 }
 
+fn beside_quick_cache(row: Row, work: Workload) -> Row {
+    let quick = leak(Quick::new(1_100_000));
+    row.peer("quick_cache", work.time(move |id| ready(quick.hit(&id, || (id, id)))))
+}
+
 fn with_peers(row: Row, work: Workload) -> Row {
     let (moka, keys) = (leak(moka(100_000)), texts(10_000, 0));
     let amalgam = leak(block_on(amalgam().try_build_ready()).unwrap());
@@ -98,11 +116,12 @@ fn with_peers(row: Row, work: Workload) -> Row {
         leak((0..10_000).map(|id| (id, (id, u64::MAX))).collect::<foldhash::HashMap<u64, _>>()),
         leak(quanta::Clock::new()),
     );
-    let quick = leak(crate::traces::Quick::new(100_000));
-    row.peer("cached", work.time(plain::theirs))
-        .peer("quick_cache", work.time(move |id| quick.get(id)))
+    beside_quick_cache(row.peer("cached", work.time(plain::theirs)), work)
         .peer("amalgam", work.time(move |id| amalgam_get(amalgam, &keys[id as usize], move || id)))
-        .peer("moka", work.time(move |id| moka.get_with(id, ready(id))))
+        .peer(
+            "moka",
+            work.time(move |id| async move { moka.get_with_by_ref(&id, ready(id)).await }),
+        )
         .peer("hitbox", work.time(move |id| hitbox_function(id).cache(hitbox)))
         .limit(
             "map and clock",
@@ -114,18 +133,34 @@ pub fn rows(table: &mut Table) {
     for threads in [1, 2] {
         let (work, on) = (Workload::new(10_000, threads), plural(threads, "thread"));
         table.add(format!("Function hit, `u64` key, {on}"), || {
-            with_peers(Row::ours(work.time(plain::ours)), work).must(Target::Peers(2.0))
+            with_peers(Row::ours(work.time(plain::ours)), work).must(TWICE_CACHED)
         });
         table.add(format!("Function hit, `(&str, u32)` key, `Arc` value, {on}"), || {
-            by_text(work, 12).must(Target::Peers(2.0))
+            by_text(work, 12).must(TWICE_CACHED)
         });
     }
 
     let work = Workload::new(10_000, 1);
-    let beside_cached = |row: Row| row.peer("cached", work.time(plain::theirs));
+    let beside_cached =
+        |row: Row| beside_quick_cache(row.peer("cached", work.time(plain::theirs)), work);
     table.add("Method hit", || beside_cached(Row::ours(work.time(|id| Repository.get(id)))));
-    table.add("Tagged hit", || {
-        Row::ours(work.time(tagged::ours)).peer("cached", work.time(tagged::theirs))
+    let with_tags = || {
+        beside_quick_cache(
+            Row::ours(work.time(tagged::ours)).peer("cached", work.time(tagged::theirs)),
+            work,
+        )
+    };
+    table.add("Tagged hit", with_tags);
+    table.add("Tagged hit, 1,000 other tags invalidated a second", || {
+        let writer = RUNTIME.spawn(async {
+            let mut ticks = tokio::time::interval(std::time::Duration::from_millis(1));
+            for id in 1_000_000.. {
+                ticks.tick().await;
+                tagged::ours(id).await;
+                Backend::current().invalidate_tag(&format!("user:{id}")).await.unwrap();
+            }
+        });
+        with_tags().holding(tokio_util::task::AbortOnDropHandle::new(writer))
     });
     table.add("`Cache` hit", || {
         let cache = leak(Backend::current().cache::<u64, u64>("by hand", Policy::ttl(HOUR)));
@@ -135,17 +170,28 @@ pub fn rows(table: &mut Table) {
     });
     table.add("Batch hit, 100 ids", || {
         let (work, ids) = (Workload::new(100, 1), &*(0..10_000).collect::<Vec<u64>>().leak());
+        let quick = leak(Quick::new(100_000));
         let page = move |n: u64| &ids[100 * n as usize..][..100];
-        Row::ours(work.time(move |n| batch(page(n)))).peer(
-            "cached",
-            work.time(move |n| async move {
-                let mut found = HashMap::with_capacity(100);
-                for id in page(n) {
-                    found.insert(*id, plain::theirs(*id).await);
-                }
-                found
-            }),
-        )
+        Row::ours(work.time(move |n| batch(page(n))))
+            .peer(
+                "cached",
+                work.time(move |n| async move {
+                    let mut found = HashMap::with_capacity(100);
+                    for id in page(n) {
+                        found.insert(*id, plain::theirs(*id).await);
+                    }
+                    found
+                }),
+            )
+            .peer(
+                "quick_cache",
+                work.time(move |n| {
+                    let mut found = HashMap::with_capacity(100);
+                    found.extend(page(n).iter().map(|id| (*id, quick.hit(id, || (*id, *id)))));
+                    ready(found)
+                }),
+            )
+            .must(TWICE_CACHED)
     });
     table.add("Function hit, 200-byte string key", || by_text(work, 200));
     table.add("Function hit, struct key", || {
@@ -155,8 +201,17 @@ pub fn rows(table: &mut Table) {
             archived: Some(false),
         };
         let filters = &*texts(10_000, 12).iter().zip(0..).map(filter).collect::<Vec<_>>().leak();
+        let quick = leak(Quick::new(100_000));
         Row::ours(work.time(move |n| by_struct::ours(&filters[n as usize])))
-            .peer("cached", work.time(move |n| by_struct::theirs(filters[n as usize].clone())))
+            .peer("cached", work.time(move |n| by_struct::theirs(&filters[n as usize])))
+            .peer(
+                "quick_cache",
+                work.time(move |n| {
+                    let filter = &filters[n as usize];
+                    ready(quick.hit(filter, || (filter.clone(), filter.page)))
+                }),
+            )
+            .must(TWICE_CACHED)
     });
     for (name, distinct, threads) in [
         ("one hot key, 2 threads", 1, 2),
@@ -165,7 +220,10 @@ pub fn rows(table: &mut Table) {
     ] {
         table.add(format!("Function hit, {name}"), || {
             let work = Workload::new(distinct, threads);
-            Row::ours(work.time(million::ours)).peer("cached", work.time(million::theirs))
+            let row =
+                Row::ours(work.time(million::ours)).peer("cached", work.time(million::theirs));
+            let times = if distinct < 1_000_000 { 2.0 } else { 1.3 };
+            beside_quick_cache(row, work).must(Target::Against("cached", times))
         });
     }
     for (name, size) in SIZES {
@@ -181,9 +239,20 @@ pub fn rows(table: &mut Table) {
 pub const SIZES: [(&str, usize); 3] = [("100 B", 100), ("10 KiB", 10 << 10), ("1 MiB", 1 << 20)];
 
 fn by_text(work: Workload, width: usize) -> Row {
-    let names = texts(10_000, width);
+    let (names, quick) = (texts(10_000, width), leak(Quick::new(100_000)));
     Row::ours(work.time(move |n| by_text::ours(&names[n as usize], 1)))
-        .peer("cached", work.time(move |n| by_text::theirs(names[n as usize].clone(), 1)))
+        .peer("cached", work.time(move |n| by_text::theirs(&names[n as usize], 1)))
+        .peer(
+            "quick_cache",
+            work.time(move |n| {
+                let name = &names[n as usize];
+                ready(
+                    quick.hit(&TextKey(name, 1), || {
+                        ((name.clone(), 1), Arc::new(format!("{name} 1")))
+                    }),
+                )
+            }),
+        )
 }
 
 pub fn observed_rows(table: &mut Table) {
@@ -195,9 +264,9 @@ pub fn observed_rows(table: &mut Table) {
                 let _ = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder();
                 let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).try_init();
                 let work = Workload::new(10_000, threads);
-                Row::ours(work.time(plain::ours))
+                beside_quick_cache(Row::ours(work.time(plain::ours)), work)
                     .peer("cached", work.time(plain::theirs))
-                    .must(Target::Peers(2.0))
+                    .must(TWICE_CACHED)
             },
         );
     }

@@ -4,9 +4,11 @@ use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use axum::Router;
 use axum::body::Body;
+use axum::routing::{MethodRouter, get};
 use bytes::Bytes;
-use cache_core::Policy;
+use cache_core::{Backend, Policy};
 use cache_tower::{Audience, CacheLayer, Route, Routes};
 use hitbox_http::extractors::path::PathExtractor;
 use hitbox_http::predicates::{NeutralRequestPredicate, NeutralResponsePredicate};
@@ -15,7 +17,7 @@ use http_body_util::{BodyExt, Full};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
 use crate::functions::{SIZES, moka};
-use crate::measure::{HOUR, Workload, leak};
+use crate::measure::{HOUR, Workload, in_tasks, leak};
 use crate::row::{Row, Table, Target};
 
 const PATHS: u64 = 1000;
@@ -56,7 +58,9 @@ impl Client {
     fn new(paths: u64, routes: u64) -> Self {
         Self(
             (0..paths)
-                .map(|n| Uri::from_static(format!("/products{}/{n}", n % routes).leak()))
+                .map(|n| {
+                    Uri::from_static(format!("/products{}/{n}?currency=eur", n % routes).leak())
+                })
                 .collect::<Vec<_>>()
                 .leak(),
         )
@@ -155,21 +159,97 @@ fn as_grpc(request: &mut Request<Body>) {
     *request.body_mut() = Bytes::from_static(&[0, 0, 0, 0, 2, 8, 7]).into();
 }
 
-pub fn rows(table: &mut Table) {
-    table.add("HTTP layer hit, 1 KiB", || {
-        http(PATHS, 1024).must(Target::Peers(1.0)).must(Target::Against("tower-http-cache", 3.0))
+/// A router with one route, whose handler is wrapped by `wrap`.
+fn router(wrap: impl FnOnce(MethodRouter) -> MethodRouter) -> Router {
+    let handler = get(async || {
+        LOADS.fetch_add(1, Relaxed);
+        (headers(), Bytes::from_static(&[b'x'; 1024]))
     });
+    Router::new().route("/products0/{id}", wrap(handler)).with_state(())
+}
+
+fn as_user(request: &mut Request<Body>) {
+    let token = const { HeaderValue::from_static("Bearer 0123456789abcdef0123456789abcdef") };
+    request.headers_mut().insert(header::AUTHORIZATION, token);
+}
+
+fn grpc_origin()
+-> impl Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone
+{
+    service_fn(|_: Request<Body>| {
+        let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
+        let message = Full::new(Bytes::from([&[0, 0, 0, 4, 0][..], &[0; 1024]].concat()));
+        respond(Body::new(message.with_trailers(ready(Some(Ok(trailers))))), HeaderMap::new())
+    })
+}
+
+const METHOD: &str = "/shop.Catalog/GetProduct";
+
+/// Each call is a request that has not been seen before, and reads the whole response.
+fn misses<S, B>(service: S, request: fn(u64) -> Request<Body>) -> impl FnMut() -> f64
+where
+    S: Service<Request<Body>, Response = Response<B>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    B: BodyExt<Data: Send> + Send,
+{
+    in_tasks(1, move |n| {
+        let response = service.clone().oneshot(request(n));
+        async move { response.await.unwrap().into_body().collect().await.is_ok() }
+    })
+}
+
+fn miss_rows(table: &mut Table) {
+    table.add("HTTP miss in a `Router`, in the process", || {
+        let request = |n| Request::get(format!("/products0/{n}")).body(Body::empty()).unwrap();
+        let ours = cache(Audience::Public).backend(Backend::memory());
+        let theirs = cached_1::TimedSizedCache::with_size_and_lifespan(40_000, HOUR);
+        let theirs = axum_response_cache::CacheLayer::with(theirs);
+        Row::ours(misses(router(|route| route.layer(ours)), request))
+            .peer("axum-response-cache", misses(router(|route| route.layer(theirs)), request))
+            .limit("no cache", misses(router(|route| route), request))
+    });
+    table.add("gRPC miss, in the process", || {
+        let request = |n: u64| {
+            let mut request = Request::post(METHOD).body(Body::empty()).unwrap();
+            as_grpc(&mut request);
+            request.map(|_| [&[0, 0, 0, 0, 9, 9][..], &n.to_le_bytes()].concat().into())
+        };
+        let layer = CacheLayer::grpc([METHOD], Audience::Public, Policy::ttl(HOUR))
+            .backend(Backend::memory());
+        Row::ours(misses(layer.layer(grpc_origin()), request))
+            .limit("no cache", misses(grpc_origin(), request))
+    });
+}
+
+pub fn rows(table: &mut Table) {
+    let client = Client::new(PATHS, 1);
+    let public = |name: &str| router(|route| route.layer(cache(Audience::Public).name(name)));
+    table.add("HTTP hit in a `Router`, with a parameter and a query", || {
+        let theirs = axum_response_cache::CacheLayer::with_lifespan(HOUR);
+        let bare = get(|| respond(Body::from(Bytes::from_static(&[b'x'; 1024])), headers()));
+        Row::ours(client.time(public("router"), |_| {}))
+            .peer("axum-response-cache", client.time(router(|route| route.layer(theirs)), |_| {}))
+            .limit("static handler", client.time(router(|_| bare), |_| {}))
+            .must(Target::Peers(1.1))
+    });
+    table.add("HTTP hit in a `Router`, for each user", || {
+        let each = cache(Audience::header("authorization"));
+        Row::ours(client.time(router(|route| route.layer(each)), as_user))
+            .limit("public hit", client.time(public("baseline"), |_| {}))
+            .must(Target::Against("public hit", 1.0 / 1.5))
+    });
+    table.add("HTTP layer hit, 1 KiB", || http(PATHS, 1024));
     for (name, size) in SIZES {
         table.add(format!("HTTP layer hit, {name}"), || http(50, size).rounds(5));
     }
     table.add("HTTP layer hit, for each user", || {
         let service = cache(Audience::header("authorization")).layer(origin::<Body, Body>(1024));
-        Row::ours(Client::new(PATHS, 1).time(service, |request| {
-            request.headers_mut().insert(
-                header::AUTHORIZATION,
-                const { HeaderValue::from_static("Bearer 0123456789abcdef0123456789abcdef") },
-            );
-        }))
+        let public =
+            cache(Audience::Public).name("bare baseline").layer(origin::<Body, Body>(1024));
+        Row::ours(client.time(service, as_user)).limit("public hit", client.time(public, |_| {}))
     });
     for count in [10, 1000] {
         table.add(format!("`Routes` hit, {count} routes"), || {
@@ -184,18 +264,13 @@ pub fn rows(table: &mut Table) {
         });
     }
     table.add("gRPC hit, 1 KiB", || {
-        let origin = service_fn(|_: Request<Body>| {
-            let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
-            let message = Full::new(Bytes::from([&[0, 0, 0, 4, 0][..], &[0; 1024]].concat()));
-            respond(Body::new(message.with_trailers(ready(Some(Ok(trailers))))), HeaderMap::new())
-        });
-        let layer =
-            CacheLayer::grpc(["shop.Catalog/GetProduct"], Audience::Public, Policy::ttl(HOUR));
-        let measure = Client(leak([Uri::from_static("/shop.Catalog/GetProduct")]))
-            .time(layer.layer(origin), as_grpc);
+        let layer = CacheLayer::grpc([METHOD], Audience::Public, Policy::ttl(HOUR));
+        let measure =
+            Client(leak([Uri::from_static(METHOD)])).time(layer.layer(grpc_origin()), as_grpc);
         assert_eq!(layer.handle().stats().entries, 1);
         Row::ours(measure)
     });
+    miss_rows(table);
     table.add("`by_key` hit", || {
         let layer = CacheLayer::by_key("by key", |id: &u64| Some(*id), Policy::ttl(HOUR));
         let (work, service) = (
@@ -203,7 +278,9 @@ pub fn rows(table: &mut Table) {
             layer.layer(service_fn(|id| ready(Ok::<u64, Infallible>(id)))),
         );
         let moka = leak(moka(100_000));
-        Row::ours(work.time(move |id| service.clone().oneshot(id)))
-            .peer("moka", work.time(move |id| moka.get_with(id, ready(id))))
+        Row::ours(work.time(move |id| service.clone().oneshot(id))).peer(
+            "moka",
+            work.time(move |id| async move { moka.get_with_by_ref(&id, ready(id)).await }),
+        )
     });
 }

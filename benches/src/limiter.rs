@@ -37,7 +37,7 @@ fn ours(redis: &RedisServer, tasks: usize, holders: usize) -> impl FnMut() -> f6
 
 fn with_peers(redis: &RedisServer, tasks: usize) -> Row {
     let (connection, semaphore) = (
-        plain(redis),
+        plain(&redis.url()),
         leak(block_on(RedisLockProvider::new(redis.url())).unwrap().create_semaphore("peer", MAX)),
     );
     let script = move |id| {

@@ -13,6 +13,7 @@ mod postgres;
 mod preload;
 mod row;
 mod socket;
+mod spending;
 mod traces;
 mod warm;
 
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
     socket::rows(&mut table);
     fleet::rows(&mut table);
     limiter::rows(&mut table);
+    spending::rows(&mut table);
     preload::rows(&mut table);
     postgres::rows(&mut table);
     // A recorder and a subscriber cannot be taken out again.

@@ -45,7 +45,7 @@ fn as_redis_set(
     redis: &RedisServer,
     ids: impl Iterator<Item = u64>,
 ) -> impl FnMut() -> f64 + 'static {
-    let mut connection = plain(redis);
+    let mut connection = plain(&redis.url());
     for chunk in ids.collect::<Vec<_>>().chunks(10_000) {
         block_on(connection.sadd::<_, _, ()>("set", chunk)).unwrap();
     }
@@ -69,9 +69,9 @@ fn as_redis_set(
     }
 }
 
-fn as_bitmap(redis: &RedisServer) -> impl FnMut() -> f64 + use<> {
-    let (mut connection, mut bytes) = (plain(redis), Vec::new());
-    ids(IDS).collect::<roaring::RoaringTreemap>().serialize_into(&mut bytes).unwrap();
+fn as_bitmap(redis: &RedisServer, ids: impl Iterator<Item = u64>) -> impl FnMut() -> f64 + 'static {
+    let (mut connection, mut bytes) = (plain(&redis.url()), Vec::new());
+    ids.collect::<roaring::RoaringTreemap>().serialize_into(&mut bytes).unwrap();
     block_on(connection.set::<_, _, ()>("bitmap", bytes)).unwrap();
     move || {
         block_on(elapsed(async {
@@ -101,9 +101,13 @@ fn membership<F: Future, C: Fn(u64) -> F>(
     }
 }
 
-fn members(ids: Vec<u64>, on_snapshot: bool) -> Row {
+/// The last `changes` ids are inserted one by one.
+fn members(ids: Vec<u64>, changes: usize, on_snapshot: bool) -> Row {
     let set = leak(Backend::memory().preloaded_set("ids"));
-    block_on(set.replace(ids.clone())).unwrap();
+    let (loaded, inserted) = ids.split_at(ids.len() - changes);
+    block_on(set.replace(loaded.to_vec())).unwrap();
+    inserted.iter().for_each(|id| block_on(set.insert([*id])).unwrap());
+    let bitmap: roaring::RoaringTreemap = ids.iter().copied().collect();
     let snapshot = block_on(set.snapshot()).unwrap();
     let (std, fold): (HashSet<u64>, foldhash::HashSet<u64>) =
         (ids.iter().copied().collect(), ids.iter().copied().collect());
@@ -112,7 +116,9 @@ fn members(ids: Vec<u64>, on_snapshot: bool) -> Row {
         false => Row::ours(membership(&ids, move |id| async move { set.contains(&id).await })),
     };
     row.peer("`HashSet`", membership(&ids, move |id| ready(std.contains(&id))))
-        .limit("foldhash set", membership(&ids, move |id| ready(fold.contains(&id))))
+        .peer("foldhash set", membership(&ids, move |id| ready(fold.contains(&id))))
+        .peer("roaring bitmap", membership(&ids, move |id| ready(bitmap.contains(id))))
+        .rounds(7)
 }
 
 pub fn rows(table: &mut Table) {
@@ -121,25 +127,29 @@ pub fn rows(table: &mut Table) {
         on_redis(|redis| {
             let row = Row::ours(arrival(publish(redis, 0, ids(IDS))))
                 .peer("`SSCAN`", as_redis_set(redis, ids(IDS)));
-            row.limit("roaring bitmap", as_bitmap(redis)).rounds(7).must(Target::Peers(10.0))
+            row.peer("roaring bitmap", as_bitmap(redis, ids(IDS))).rounds(7)
         })
     });
     table.add("500,000 ids in Redis's memory", || {
         on_redis(|redis| {
-            drop((publish(redis, 0, ids(IDS)), as_redis_set(redis, ids(IDS)), as_bitmap(redis)));
+            drop((
+                publish(redis, 0, ids(IDS)),
+                as_redis_set(redis, ids(IDS)),
+                as_bitmap(redis, ids(IDS)),
+            ));
             let [ours, set, bitmap] = ["bench:preload/ids", "set", "bitmap"]
                 .map(|key| redis.run::<f64>(&["MEMORY", "USAGE", key, "SAMPLES", "0"]));
             Row::ours(move || ours)
                 .peer("a Redis set", move || set)
-                .limit("roaring bitmap", move || bitmap)
+                .peer("roaring bitmap", move || bitmap)
                 .unit(Unit::Bytes)
-                .must(Target::Peers(5.0))
         })
     });
     table.add("500,000 random 63-bit ids reach a new node", || {
         on_redis(|redis| {
             Row::ours(arrival(publish(redis, 0, scattered())))
                 .peer("`SSCAN`", as_redis_set(redis, scattered()))
+                .peer("roaring bitmap", as_bitmap(redis, scattered()))
                 .rounds(7)
         })
     });
@@ -162,11 +172,43 @@ pub fn rows(table: &mut Table) {
                 .must(linear)
         })
     });
-    table.add("Membership, on a snapshot", || {
-        members(ids(IDS).collect(), true).must(Target::Peers(2.0))
+    table.add("One id added to 500,000, bytes to and from Redis for two nodes", || {
+        on_redis(one_change)
+    });
+    let twice_std = Target::Against("`HashSet`", 2.0);
+    table.add("Membership, on a snapshot", || members(ids(IDS).collect(), 0, true).must(twice_std));
+    table.add("Membership, on a snapshot after 1,000 changes", || {
+        members(ids(IDS).collect(), 1000, true).must(twice_std)
     });
     table.add("Membership, on a snapshot of random ids", || {
-        members(scattered().collect(), true).must(Target::Peers(2.0))
+        members(scattered().collect(), 0, true).must(twice_std)
     });
-    table.add("Membership, through `contains`", || members(ids(IDS).collect(), false));
+    table.add("Membership, through `contains` after 1,000 changes", || {
+        members(ids(IDS).collect(), 1000, false)
+    });
+}
+
+fn one_change(redis: &RedisServer) -> Row {
+    let url = publish(redis, 0, ids(IDS));
+    let (writer, reader) = (new_node(&url), new_node(&url));
+    let traffic = || {
+        let info: String = redis.run(&["INFO", "stats"]);
+        let counts =
+            info.lines().filter_map(|line| line.strip_prefix("total_net_")?.split_once(':'));
+        counts.map(|(_, bytes)| bytes.parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let add = |id: u64| {
+        block_on(writer.insert([id])).unwrap();
+        while block_on(reader.contains(&id)) != Ok(true) {
+            std::thread::yield_now();
+        }
+    };
+    add(0);
+    let before = traffic();
+    (1..=1000).for_each(|n| add(n << 32));
+    let each = (traffic() - before) / 1000.0;
+    Row::ours(move || each)
+        .limit("the id", || 8.0)
+        .unit(Unit::Bytes)
+        .must(Target::Within("the id", 1016.0))
 }

@@ -16,7 +16,7 @@ pub enum Unit {
     #[default]
     Nanoseconds,
     Bytes,
-    PercentMissed,
+    Percent,
 }
 
 /// What ours must reach.
@@ -109,7 +109,7 @@ impl Unit {
         let (step, units): (f64, &[&str]) = match self {
             Self::Nanoseconds => (1000.0, &[" ns", " µs", " ms", " s"]),
             Self::Bytes => (1024.0, &[" B", " KiB", " MiB", " GiB"]),
-            Self::PercentMissed => (1000.0, &["%"]),
+            Self::Percent => (1000.0, &["%"]),
         };
         let power = (value.max(1.0).log(step) as usize).min(units.len() - 1);
         let scaled = value / step.powi(power as i32);

@@ -1,6 +1,9 @@
 //! Replays real workloads: each `NAME.txt.xz` in the folder `TRACES`, with one decimal key a line.
 
+use std::hash::Hash;
 use std::time::{Duration, Instant};
+
+use quick_cache::Equivalent;
 
 use crate::measure::{HOUR, block_on, elapsed};
 use crate::row::{Row, Table, Target, Unit};
@@ -27,14 +30,27 @@ fn traces() -> Vec<(String, &'static [u64])> {
 }
 
 /// quick_cache has no expiry, so each value has a deadline, and each read looks at the clock.
-pub struct Quick(quick_cache::sync::Cache<u64, (u64, Instant)>);
+pub struct Quick<K = u64, V = u64>(quick_cache::sync::Cache<K, (V, Instant)>);
 
-impl Quick {
+impl<K: Eq + Hash, V: Clone> Quick<K, V> {
     pub fn new(capacity: u64) -> Self {
         Self(quick_cache::sync::Cache::new(capacity as usize))
     }
 
-    /// Says whether it loaded.
+    /// Its fastest read, for a key that is all but sure to be there.
+    #[inline]
+    pub fn hit<Q: Hash + Equivalent<K>>(&self, key: &Q, load: impl FnOnce() -> (K, V)) -> V {
+        if let Some((value, _)) = self.0.get(key).filter(|(_, until)| Instant::now() < *until) {
+            return value;
+        }
+        let (key, value) = load();
+        self.0.insert(key, (value.clone(), Instant::now() + HOUR));
+        value
+    }
+}
+
+impl Quick {
+    /// Its read with one load for concurrent misses. Says whether it loaded.
     pub async fn get(&self, key: u64) -> bool {
         let mut loaded = false;
         let load = async {
@@ -83,7 +99,7 @@ pub fn rows(table: &mut Table) {
                 let cache = functions::moka(capacity);
                 replay(keys, async |key| cache.entry(key).or_insert(key).await.is_fresh())[1]
             };
-            let row = row(keys, capacity, 1).peer("moka", moka).unit(Unit::PercentMissed).rounds(1);
+            let row = row(keys, capacity, 1).peer("moka", moka).unit(Unit::Percent).rounds(1);
             row.must(Target::Within("quick_cache", 1.0)).must(Target::Within("moka", 1.0))
         });
     }

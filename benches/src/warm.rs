@@ -1,15 +1,15 @@
 //! Reads on a node that has everything, while the fleet around it is busy.
 
 use std::future::ready;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cache_core::{Cache, Policy};
 
-use crate::fleet::{get_theirs, on_redis, peer};
+use crate::fleet::{on_redis, peer};
+use crate::functions::amalgam_get;
 use crate::measure::{HOUR, RUNTIME, Workload, block_on, leak, skewed};
 use crate::row::{Row, Table, Target, Unit};
-use crate::{churn, connect, fleet};
+use crate::{churn, connect};
 
 const KEYS: u64 = 50_000;
 
@@ -47,11 +47,19 @@ pub fn rows(table: &mut Table) {
     let mut left_the_process = None;
     table.add("Unchanged keys, read for 40 s", || {
         on_redis(|redis| {
-            let (ours, theirs) =
-                (block_on(connect(redis)).cache("rows", Policy::ttl(HOUR)), peer(redis, false));
+            let (ours, theirs) = (
+                block_on(connect(redis)).cache::<u64, _>("rows", Policy::ttl(HOUR)),
+                peer(&redis.url(), false),
+            );
+            // The peer's keys are text, which is made beforehand.
+            let names: Vec<_> = (0..KEYS).map(|key| key.to_string()).collect();
             let [our_time, their_time] = paced(
-                async |key| drop(fleet::get(ours.clone(), key, 100).await),
-                async |key| drop(get_theirs(Arc::clone(&theirs), key, 100).await),
+                async |key| {
+                    drop(ours.get_or_load(&key, || ready(Ok::<_, ()>("x".repeat(100)))).await)
+                },
+                async |key| {
+                    drop(amalgam_get(&theirs, &names[key as usize], || "x".repeat(100)).await)
+                },
             );
             let stats = ours.stats();
             let reads = stats.hits + stats.misses + stats.passes - KEYS;
@@ -66,7 +74,7 @@ pub fn rows(table: &mut Table) {
         table.add("Unchanged keys, read for 40 s, reads that go to Redis", || {
             Row::ours(move || percent)
                 .limit("none", || 0.0)
-                .unit(Unit::PercentMissed)
+                .unit(Unit::Percent)
                 .rounds(1)
                 .must(Target::Within("none", 0.5))
         });

@@ -17,7 +17,7 @@
 //! ```
 //!
 //! That needs no set-up. For a fleet, [connect](Backend::connect) and [install](Backend::install)
-//! a [`Backend`] first.
+//! a [`Backend`] first. The [`manual`] has a page for each topic.
 //!
 //! | To | Use |
 //! |---|---|
@@ -25,6 +25,8 @@
 //! | cache without macros | [`Cache`] and [`Policy`] |
 //! | hold a large set on every node | [`PreloadedSet`] |
 //! | limit concurrency in the fleet | [`Limiter`], or `#[limited]` |
+//! | invalidate when PostgreSQL changes | [a feed](manual::postgres) |
+//! | cache routes of axum or tonic | [the layers](manual::layers) of `cache-tower` |
 //! | limit a rate in the fleet | [`RateLimiter`], or `#[limited]` |
 //! | spend credits without a write for each | [`Budget`] |
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -48,6 +50,7 @@ mod invalidation;
 mod key;
 mod limit;
 mod local;
+pub mod manual;
 mod node;
 mod observe;
 mod policy;
@@ -69,7 +72,14 @@ mod sealed {
 }
 
 #[cfg(feature = "macros")]
-pub use cache_macros::{cached, invalidates, limited};
+#[cfg_attr(all(doc, not(doctest)), doc = cache_macros::manual!("macros", "`#[cached]`"))]
+pub use cache_macros::cached;
+#[cfg(feature = "macros")]
+#[cfg_attr(all(doc, not(doctest)), doc = cache_macros::manual!("macros", "`#[invalidates]`"))]
+pub use cache_macros::invalidates;
+#[cfg(feature = "macros")]
+#[cfg_attr(all(doc, not(doctest)), doc = cache_macros::manual!("macros", "`#[limited]`"))]
+pub use cache_macros::limited;
 
 #[cfg(feature = "redis")]
 pub use self::backend::Builder;

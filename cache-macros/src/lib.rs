@@ -1,4 +1,4 @@
-//! The attribute macros of `cache-core`, which re-exports them.
+//! The attribute macros of `cache-core`, which re-exports them and has their options.
 //!
 //! Each one parses, validates, and expands to calls on `cache-core`. None holds run-time logic.
 
@@ -7,6 +7,7 @@ mod cached;
 mod function;
 mod invalidates;
 mod limited;
+mod manual;
 mod part;
 mod syntax;
 mod tags;
@@ -18,27 +19,28 @@ use quote::quote;
 use crate::function::Function;
 
 /// Caches the results of an async function, and adds `NAME_cache()` beside it.
-///
-/// The options are in `docs/macros.md`.
 #[proc_macro_attribute]
 pub fn cached(options: TokenStream, item: TokenStream) -> TokenStream {
     cached::expand(options.into(), item.into()).into()
 }
 
 /// Invalidates keys or tags when an async function ends, however it ends.
-///
-/// The options are in `docs/macros.md`.
 #[proc_macro_attribute]
 pub fn invalidates(options: TokenStream, item: TokenStream) -> TokenStream {
     wrap("invalidates", options, item, invalidates::expand)
 }
 
-/// Lets only so many calls of an async function run at a time, in the whole fleet.
-///
-/// The options are in `docs/macros.md`.
+/// Lets only so many calls of an async function run at a time or in a period, in the whole fleet.
 #[proc_macro_attribute]
 pub fn limited(options: TokenStream, item: TokenStream) -> TokenStream {
     wrap("limited", options, item, limited::expand)
+}
+
+/// A part of the manual, for the rustdoc of `cache-core`.
+#[doc(hidden)]
+#[proc_macro]
+pub fn manual(input: TokenStream) -> TokenStream {
+    manual::expand(input.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 type Expand = fn(attr::Options, Function) -> syn::Result<proc_macro2::TokenStream>;

@@ -20,7 +20,15 @@ type Reader = Arc<dyn Fn(&Parts) -> Option<Digest> + Send + Sync>;
 
 /// Who may share a route's responses. A request that lacks the identity is not cached.
 ///
-/// An identity reaches Redis only as a digest.
+/// An identity reaches Redis only as a digest. The manual has the [rules on credentials](cache_core::manual::layers#audiences).
+///
+/// ```
+/// # use cache_tower::Audience;
+/// #[derive(Clone, Hash, serde::Serialize)]
+/// struct TenantId(u64);
+///
+/// let audience = Audience::extension::<TenantId>().and(Audience::header("accept-language"));
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Audience {

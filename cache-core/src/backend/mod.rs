@@ -36,6 +36,16 @@ use crate::{Error, FeedHealth, Invalidation, RedisError};
 
 /// One node: its caches and limits, and its connection to the rest of the fleet.
 ///
+/// ```no_run
+/// # #[cfg(feature = "redis")]
+/// # async fn start() -> Result<(), Box<dyn std::error::Error>> {
+/// let backend = cache_core::Backend::connect("redis://127.0.0.1:6379", "shop").await?;
+/// backend.install()?; // now the macros and layers use it
+/// // Serve, and before the process exits:
+/// backend.shutdown().await;
+/// # Ok(()) }
+/// ```
+///
 /// Clones are cheap and share everything. Two backends in one process behave as two nodes.
 #[derive(Clone)]
 pub struct Backend(Arc<Inner>);

@@ -89,6 +89,11 @@ impl Details {
     }
 }
 
+/// For how many nanoseconds after a heartbeat every copy is trusted, whatever is cut off for it.
+pub(super) fn least_trust(local_ttl: Duration) -> u64 {
+    (local_ttl * 3 / 4).as_nanos() as u64
+}
+
 /// All that is known of a value besides itself.
 #[derive(Clone)]
 pub(super) struct Basis {
@@ -98,7 +103,7 @@ pub(super) struct Basis {
 }
 
 pub(super) struct LocalCopy {
-    /// Until then it is fresh, and trusted. For a copy with details, [`is_fresh`](Self::is_fresh) sets it.
+    /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with details, [`is_fresh`](Self::is_fresh) sets it.
     good_until: AtomicInstant,
     /// The node's count of dead tags when `good_until` was last found to hold.
     seen_deaths: AtomicU32,
@@ -170,11 +175,14 @@ impl LocalCopy {
             .map_or((Instant::NEVER, true), |details| details.trusted_until(node, local_ttl))
     }
 
-    /// The test of a hit, which reads neither the tags nor the exact clock.
+    /// The test of a hit, which reads neither the tags, the details nor the exact clock. `trust` is
+    /// from [`least_trust`].
     #[inline(always)]
-    pub(super) fn is_surely_fresh(&self, node: &Node) -> bool {
+    pub(super) fn is_surely_fresh(&self, node: &Node, trust: u64) -> bool {
+        let trusted_until =
+            Instant::from_nanos(node.hearing.heard_until().as_nanos().saturating_add(trust));
         self.seen_deaths.load(Acquire) == node.tags.deaths()
-            && self.good_until.get().is_surely_ahead()
+            && self.good_until.get().min(trusted_until).is_surely_ahead()
     }
 
     /// The full test, which the next hits are spared if it holds.
@@ -182,8 +190,12 @@ impl LocalCopy {
     pub(super) fn is_fresh(&self, node: &Node, local_ttl: Duration) -> bool {
         let deaths = node.tags.deaths();
         let (trusted_until, is_unbroken) = self.trusted_until(node, local_ttl);
-        let until = self.times().fresh_until.min(trusted_until);
-        let is_fresh = is_unbroken && node.clock.now() < until && self.is_alive();
+        let mut until = self.times().fresh_until;
+        let is_fresh =
+            is_unbroken && node.clock.now() < until.min(trusted_until) && self.is_alive();
+        if self.details.as_ref().is_some_and(|details| matches!(details.trust, Trust::Unchecked)) {
+            until = until.min(trusted_until);
+        }
         // The tags of another backend die without this node's count going up.
         let is_foreign = |details: &Arc<Details>| {
             details.witnesses.iter().any(|witness| witness.tag.node != node.id)

@@ -262,6 +262,12 @@ impl Engine {
         Cost { weight: weighed.map_or(1, |weight| narrow(weight.max(1))), bytes: narrow(bytes) }
     }
 
+    #[inline]
+    pub(super) fn has_room_for(&self, cost: Cost) -> bool {
+        u64::from(cost.bytes) <= self.hub.budget.max()
+            && u64::from(cost.weight) <= self.rules.capacity(&self.settings())
+    }
+
     /// Puts a copy into the local tier. The caller has checked that its flight is not void, and
     /// calls [`after_keeping`](Self::after_keeping) once it has let go of the lock.
     #[inline]
@@ -272,9 +278,13 @@ impl Engine {
         now: Instant,
         guard: &LocalGuard<'_>,
     ) {
-        if copy.is_spent(now) || u64::from(cost.bytes) > self.hub.budget.max() {
+        if copy.is_spent(now) || !self.has_room_for(cost) {
             self.table.remove(&mut state.order, key, guard);
         } else {
+            if self.hub.remote.is_some() {
+                // Its details are in the processor's cache now, and may not be at its first hit.
+                copy.is_fresh(&self.node, self.settings().local_ttl);
+            }
             state.sweep_at = state.sweep_at.min(copy.times().stand_in_until);
             let evicted = self.table.insert(
                 &mut state.order,

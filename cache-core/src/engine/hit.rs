@@ -90,7 +90,7 @@ impl Engine {
         let guard = self.table.guard();
         let Some(copy) = self.table.read(key, &guard) else { return false };
         let is_hit = copy.has_tags_of(tagger)
-            && (copy.is_surely_fresh(&self.node)
+            && (copy.is_surely_fresh(&self.node, self.trust.load(Relaxed))
                 || copy.is_fresh(&self.node, self.settings().local_ttl))
             && !(self.verifies.load(Relaxed) && self.draw_check())
             && visit(&copy.value, Age(&self.node.clock, &copy.born));

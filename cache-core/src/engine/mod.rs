@@ -31,7 +31,7 @@ mod write;
 
 use std::any::Any;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwapOption;
@@ -86,6 +86,8 @@ pub struct Engine {
     table: Table<LocalCopy>,
     node: Arc<Node>,
     identifies: bool,
+    /// As [`copy::least_trust`] gives it. Without Redis, it has no end.
+    trust: AtomicU64,
     /// Whether `verify` is on, and how many hits it has drawn that no reader has taken on yet.
     verifies: AtomicBool,
     owed_checks: AtomicU32,
@@ -171,6 +173,7 @@ impl Engine {
             table: Table::new(&hub.budget),
             node: hub.node.clone(),
             identifies,
+            trust: u64::MAX.into(),
             verifies: false.into(),
             owed_checks: 0.into(),
             stats: Counters::default(),
@@ -203,6 +206,9 @@ impl Engine {
         let settings = self.settings();
         self.node.remember_tags_for(settings.hold_off);
         self.node.hearing.serve(settings.local_ttl);
+        if self.hub.remote.is_some() {
+            self.trust.store(copy::least_trust(settings.local_ttl), Relaxed);
+        }
         self.start_or_stop_verifying();
     }
 

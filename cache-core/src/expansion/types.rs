@@ -61,7 +61,7 @@ impl<K, V, S> Map for HashMap<K, V, S> {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be part of the key, as it is not `Serialize`",
     label = "this is part of the key",
-    note = "if the result does not depend on it, add it to `skip(..)`",
+    note = "if it is a pool or a client, add it to `skip(..)`; never skip what tells callers apart",
     note = "or name what identifies it: `key = (EXPR as TYPE)`"
 )]
 pub trait Keyable {}

@@ -40,7 +40,8 @@ impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
             (Vec::new(), HashSet::<_, foldhash::fast::RandomState>::default());
         for key in keys {
             match hit(key) {
-                Some(value) => many.found.extend(value.map(|value| (key.clone(), value))),
+                Some(Some(value)) => drop(many.found.insert(key.clone(), value)),
+                Some(None) => {}
                 None if seen.insert(key) => {
                     many.missing.push(key.clone());
                     calls.push(call(key));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-use crate::clock::Instant;
+use crate::clock::{AtomicInstant, Instant};
 
 #[derive(Clone, Copy)]
 struct Stretch {
@@ -19,6 +19,8 @@ struct Stretch {
 pub(crate) struct Hearing {
     /// The current stretch, and the one before the last gap.
     stretches: RwLock<[Stretch; 2]>,
+    /// The end of the current stretch, for hits, which take no lock.
+    heard_until: AtomicInstant,
     /// In milliseconds.
     shortest_trust: AtomicU64,
 }
@@ -26,13 +28,24 @@ pub(crate) struct Hearing {
 impl Hearing {
     pub(super) fn new() -> Self {
         let none = Stretch { since: Instant::LONG_AGO, until: Instant::LONG_AGO };
-        Self { stretches: RwLock::new([none; 2]), shortest_trust: u64::MAX.into() }
+        Self {
+            stretches: RwLock::new([none; 2]),
+            heard_until: AtomicInstant::new(none.until),
+            shortest_trust: u64::MAX.into(),
+        }
     }
 
     /// A heartbeat that was sent at this time has come back from every master.
     pub(crate) fn advance(&self, until: Instant) {
         let current = &mut self.stretches.write()[0];
         current.until = current.until.max(until);
+        self.heard_until.set(current.until);
+    }
+
+    /// What [`vouch`](Self::vouch) gives at least, for anything that has seen no gap.
+    #[inline(always)]
+    pub(crate) fn heard_until(&self) -> Instant {
+        self.heard_until.get()
     }
 
     pub(super) fn start_anew(&self, now: Instant) {
@@ -42,6 +55,7 @@ impl Hearing {
             stretches[1] = stretches[0];
         }
         stretches[0] = Stretch { since: now, until: Instant::LONG_AGO };
+        self.heard_until.set(Instant::LONG_AGO);
     }
 
     /// Until when something that was true at `checked` is known to have stayed true, and whether

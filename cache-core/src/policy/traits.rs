@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-/// A remaining amount, for the `quota` strategy.
+/// A remaining amount, for the `quota` strategy: a number, or with the `rust_decimal` or
+/// `bigdecimal` feature, a decimal.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a number, so `quota` cannot find the amount in it",
     note = "say where the amount is: `amount = |value| value.remaining`"
@@ -40,6 +41,28 @@ macro_rules! numbers {
 }
 
 numbers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+
+#[cfg(any(feature = "bigdecimal", feature = "rust_decimal"))]
+macro_rules! decimal {
+    ($decimal:ty) => {
+        impl Amount for $decimal {
+            fn amount(&self) -> Option<f64> {
+                num_traits::ToPrimitive::to_f64(self)
+            }
+        }
+
+        impl Empty for $decimal {
+            fn is_empty(&self) -> bool {
+                num_traits::Zero::is_zero(self)
+            }
+        }
+    };
+}
+
+#[cfg(feature = "bigdecimal")]
+decimal!(bigdecimal::BigDecimal);
+#[cfg(feature = "rust_decimal")]
+decimal!(rust_decimal::Decimal);
 
 impl<T: Amount> Amount for Option<T> {
     fn amount(&self) -> Option<f64> {

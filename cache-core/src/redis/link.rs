@@ -82,6 +82,11 @@ impl Link {
         )
     }
 
+    /// The same number for the keys of one master.
+    pub(super) fn shard_of(&self, key: &str) -> usize {
+        self.with_shard(key.as_bytes(), |shard| Arc::as_ptr(shard).addr())
+    }
+
     /// The lowest slot that a Cluster's master has.
     pub(super) fn first_slot(&self, shard: &Shard) -> Option<u16> {
         let routes = self.routes.load();

@@ -100,7 +100,7 @@ impl Remote {
         timeout: Duration,
     ) -> BoxFuture<'static, Result<Arc<Self>, ConnectError>> {
         let names = Names::new(namespace, server.database());
-        let (queue, receiver) = Queue::new(!server.is_cluster());
+        let (queue, receiver) = Queue::new();
         let remote = Arc::new(Self {
             inbox: names.inbox(node.id),
             all: Pinned::new(&node.tags, &Target::Tag(TagId::All)),

@@ -2,13 +2,14 @@
 //!
 //! A call of a script costs both sides more than an operation does. An operation that finds no
 //! other on its way is sent at once by its caller. The others go to a task that sends whatever has
-//! gathered, without waiting for earlier replies.
+//! gathered, in a call for each master, without waiting for earlier replies.
 //!
 //! What is on its way is bounded by a window that counts operations and bytes, and in time: once a
 //! caller has given up on Redis, new reads fail at once until Redis has caught up with that caller.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
+use std::time::Duration;
 
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -19,6 +20,7 @@ use super::script::ENTRY;
 use super::wire::{Action, Answer, BIG, Op};
 use super::{Lane, MAX_IN_FLIGHT, Remote};
 use crate::RedisError;
+use crate::clock::{AtomicInstant, Instant};
 
 /// Small enough that Redis works on one batch while this side works on another.
 pub(super) const MAX_BATCH: usize = 32;
@@ -26,6 +28,9 @@ const MAX_BATCHED_VALUE: usize = 16 << 10;
 
 /// A payload takes one more place in the window for each this many bytes.
 const BYTES_PER_PLACE: usize = 1 << 10;
+
+/// For how long a Cluster that has refused a call with several keys gets none.
+const PAUSE_IN_BATCHES: Duration = Duration::from_secs(1);
 
 pub(super) struct Queued {
     op: Op,
@@ -45,12 +50,13 @@ pub(super) struct Queue {
     queued: AtomicU64,
     overdue: AtomicU64,
     ended: AtomicU64,
-    /// Whether a call may have several keys. A Cluster and some managed services refuse that.
-    batches: AtomicBool,
+    /// From when a call may have several keys. Some managed services always refuse that, and a Cluster
+    /// may while a slot moves.
+    batches_from: AtomicInstant,
 }
 
 impl Queue {
-    pub(super) fn new(batches: bool) -> (Self, Receiver) {
+    pub(super) fn new() -> (Self, Receiver) {
         let (sender, receiver) = mpsc::unbounded_channel();
         let queue = Self {
             sender,
@@ -59,7 +65,7 @@ impl Queue {
             queued: 0.into(),
             overdue: 0.into(),
             ended: 0.into(),
-            batches: batches.into(),
+            batches_from: AtomicInstant::new(Instant::LONG_AGO),
         };
         (queue, receiver)
     }
@@ -120,11 +126,13 @@ impl Remote {
     }
 
     fn request<'a>(&self, ops: impl ExactSizeIterator<Item = &'a Op> + Clone) -> Request {
-        let mut request = ENTRY.on_all(ops.clone().map(|op| &*op.key));
+        let keys = ops.clone().map(|op| &*op.key);
+        let declared = if self.link.server.is_cluster() { 1 } else { ops.len() };
+        let mut request = ENTRY.on_all(keys.clone().take(declared));
         for op in ops {
             request = request.arg(&op.head[..]).arg(&op.payload[..]);
         }
-        request.arg(&self.names.notices)
+        keys.skip(declared).fold(request, Request::arg).arg(&self.names.notices)
     }
 
     /// One call of the script, with an answer for each operation.
@@ -148,25 +156,42 @@ impl Remote {
         self.link.send(&self.request(ops), lane, read).await
     }
 
+    fn may_batch(&self) -> bool {
+        self.queue.batches_from.get() <= self.node.clock.now()
+    }
+
     /// Sends up to [`MAX_BATCH`] operations, in one call if the server takes that.
     pub(super) async fn call_all(
         &self,
         ops: &[&Op],
         lane: Lane,
     ) -> Vec<Result<Answer, RedisError>> {
-        let batches = self.queue.batches.load(Relaxed);
-        if batches || ops.len() == 1 {
+        // Renewals come for any master.
+        let is_cluster = self.link.server.is_cluster();
+        let is_one_call =
+            ops.len() == 1 || self.may_batch() && !(is_cluster && lane == Lane::Control);
+        let mut answers = Vec::new();
+        if is_one_call {
             match self.call(ops.iter().copied(), lane).await {
-                Ok(answers) => return answers,
+                Ok(all) => answers = all,
                 Err(RedisError::Refused(_)) if ops.len() > 1 => {}
                 Err(error) => return ops.iter().map(|_| Err(error.clone())).collect(),
             }
         }
+        if is_cluster && ops.len() > 1 {
+            answers.truncate(answers.iter().take_while(|answer| answer.is_ok()).count());
+        }
+        if answers.len() == ops.len() {
+            return answers;
+        }
         let alone =
             |at: usize| async move { self.call([ops[at]].into_iter(), lane).await?.remove(0) };
-        let answers = Box::pin(join_all((0..ops.len()).map(alone))).await;
-        if batches && answers.iter().all(Result::is_ok) && self.queue.batches.swap(false, Relaxed) {
-            tracing::info!(
+        answers.extend(Box::pin(join_all((answers.len()..ops.len()).map(alone))).await);
+        if is_one_call && answers.iter().all(Result::is_ok) {
+            let until =
+                if is_cluster { self.node.clock.now() + PAUSE_IN_BATCHES } else { Instant::NEVER };
+            self.queue.batches_from.advance(until);
+            tracing::debug!(
                 "Redis refuses a script with several keys, so each gets a call of its own"
             );
         }
@@ -185,12 +210,18 @@ impl Remote {
             // The tasks that are ready to run may be about to add theirs.
             tokio::task::yield_now().await;
             gathered.extend(std::iter::from_fn(|| queue.try_recv().ok()));
-            let batches = self.queue.batches.load(Relaxed);
-            let mut rest = gathered.drain(..).peekable();
-            while let Some(first) = rest.next() {
-                let room = if batches && may_share_a_call(&first.op) { MAX_BATCH - 1 } else { 0 };
-                let others = std::iter::from_fn(|| rest.next_if(|next| may_share_a_call(&next.op)))
-                    .take(room);
+            let mut by_shard: Vec<_> = gathered
+                .drain(..)
+                .map(|queued| (self.link.shard_of(&queued.op.key), queued))
+                .collect();
+            by_shard.sort_by_key(|(shard, _)| *shard);
+            let (may_batch, mut rest) = (self.may_batch(), by_shard.into_iter().peekable());
+            while let Some((shard, first)) = rest.next() {
+                let room = if may_batch && may_share_a_call(&first.op) { MAX_BATCH - 1 } else { 0 };
+                let fits = |(its_shard, next): &(usize, Queued)| {
+                    *its_shard == shard && may_share_a_call(&next.op)
+                };
+                let others = std::iter::from_fn(|| Some(rest.next_if(fits)?.1)).take(room);
                 sent.push(self.send_batch(std::iter::once(first).chain(others).collect()));
             }
         }

@@ -2,6 +2,7 @@
 
 mod background;
 mod detach;
+mod handler;
 mod key;
 mod keyed;
 mod options;
@@ -50,6 +51,7 @@ fn try_expand(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
         cached.given.name("autocommit").is_some(),
         "what a transaction reads may never be committed, so it must not be cached",
     )?;
+    handler::refuse(&cached.given, &function)?;
     function.bind_whole();
     let key = Key::new(&cached.given, &function)?;
     match cached.given.value("cache") {

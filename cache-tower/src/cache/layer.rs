@@ -36,12 +36,34 @@ pub mod kind {
 }
 
 /// Caches responses by any [`Policy`]. Its methods are on [`StrategyLayer`].
+///
+/// ```
+/// # use std::time::Duration;
+/// # use cache_tower::{Audience, CacheLayer};
+/// let policy = cache_core::Policy::refresh(Duration::from_secs(60), Duration::from_secs(600));
+/// let products = CacheLayer::http(Audience::Public, policy).tags(["product:{id}"]);
+/// let app: axum::Router = axum::Router::new().route("/products/{id}", axum::routing::get(async || "tea").layer(products));
+/// ```
+///
+/// The manual says [what is kept and what invalidates it](cache_core::manual::layers), and the same
+/// [for gRPC](cache_core::manual::grpc).
 pub type CacheLayer<P = Http> = StrategyLayer<P, kind::Any>;
 
 /// Keeps a response for as long as the amount in it should last. Its methods are on [`StrategyLayer`].
+///
+/// ```
+/// # use cache_tower::{Audience, QuotaCacheLayer};
+/// let quota = QuotaCacheLayer::http(Audience::header("x-api-key"), "/remaining")
+///     .policy(|policy| policy.live_below(10).per_second(50));
+/// ```
 pub type QuotaCacheLayer<P = Http> = StrategyLayer<P, kind::Quota>;
 
 /// Keeps only the responses that say there is nothing. Its methods are on [`StrategyLayer`].
+///
+/// ```
+/// # use cache_tower::{Audience, NegativeCacheLayer};
+/// let coupons = NegativeCacheLayer::http(Audience::cookie("session")).empty(|response| response.body() == "[]");
+/// ```
 pub type NegativeCacheLayer<P = Http> = StrategyLayer<P, kind::Negative>;
 
 /// What [`CacheLayer`], [`QuotaCacheLayer`] and [`NegativeCacheLayer`] are.

@@ -67,6 +67,12 @@ impl<P: Protocol> Spec<P> {
             binding,
         }
     }
+
+    /// Says why the layer cannot work on this route, if it cannot.
+    pub(crate) fn check(&self, route: &str) -> Result<(), String> {
+        self.policy.validate().map_err(|error| error.to_string())?;
+        self.protocol.clone().bind(route)
+    }
 }
 
 /// A layer on one of its routes.

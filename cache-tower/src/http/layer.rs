@@ -6,7 +6,7 @@ use super::{Http, Keeps, Tags, rfc, url_tags};
 use crate::cache::Spec;
 use crate::{
     Audience, CacheHandle, CacheLayer, CachedResponse, NegativeCacheLayer, QuotaCacheLayer,
-    StrategyLayer,
+    RouteError, StrategyLayer,
 };
 
 /// Where a response's amount is: a JSON pointer such as `"/remaining"`, or a closure over the
@@ -86,6 +86,21 @@ impl<K> StrategyLayer<Http, K> {
     /// A write through the layer invalidates them.
     pub fn tags(self, templates: impl IntoIterator<Item: AsRef<str>>) -> Self {
         self.change(|spec| spec.protocol.tags = Tags::new(templates))
+    }
+
+    /// Checks the policy, and the [`tags`](Self::tags) against the whole pattern of a route that the
+    /// layer is for. A layer learns its route only from the first request, so without this a mistake
+    /// is logged then, and the route is not cached.
+    ///
+    /// ```
+    /// # use cache_tower::{Audience, CacheLayer};
+    /// # let policy = cache_core::Policy::ttl(std::time::Duration::from_secs(60));
+    /// let products = CacheLayer::http(Audience::Public, policy).tags(["product:{di}"]);
+    /// assert!(products.check("/products/{id}").is_err());
+    /// ```
+    pub fn check(self, route: &str) -> Result<Self, RouteError> {
+        self.shared.spec.check(route).map_err(RouteError::Code)?;
+        Ok(self)
     }
 
     /// Lets only these query parameters tell responses apart, in any order. By default the whole

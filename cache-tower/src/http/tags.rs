@@ -97,6 +97,9 @@ impl Tags {
             self.route = Some(Arc::new(router));
         }
         for template in &self.templates {
+            if template.matches('{').count() != template.matches('}').count() {
+                return Err(format!("the tag `{template}` has a brace without its partner"));
+            }
             fill(template, |name| parameters.iter().any(|known| known == name).then(String::new)).map_err(|name| {
                 let known = if parameters.is_empty() { "it has none".into() } else { format!("it has `{}`", parameters.join("`, `")) };
                 format!("the tag `{template}` names `{name}`, which is not a parameter of `{route}`; {known}")

@@ -49,7 +49,7 @@ impl fmt::Debug for RouteError {
 /// # Ok(()) }
 /// ```
 ///
-/// Clones share one table, so keep one to [`reload`](Self::reload) or [`invalidate`](Self::invalidate).
+/// The manual has [the file's keys](cache_core::manual::configuration). Clones share one table, so keep one to [`reload`](Self::reload) or [`invalidate`](Self::invalidate).
 #[derive(Clone)]
 pub struct Routes(Arc<Inner>);
 

@@ -74,8 +74,7 @@ impl Route {
             table: &RoutesBuilder,
             is_from_file: bool,
         ) -> Result<(), String> {
-            shared.spec.policy.validate().map_err(|error| error.to_string())?;
-            shared.spec.protocol.clone().bind(pattern)?;
+            shared.spec.check(pattern)?;
             if is_from_file {
                 *shared = Shared::new(Spec {
                     binding: table.binding.clone(),

@@ -23,7 +23,7 @@ async fn a_request_pays_its_cost_unless_the_server_is_at_fault() {
             any(async || ())
                 .layer(RateLimitLayer::http("none", 0, secs(1)).backend(backend.clone())),
         )
-        .route("/slow", any(async move || drop(held.load().await)));
+        .route("/slow", any(async move || held.load().await.unwrap().to_string()));
     let site = Site::serve(app.layer(metered)).await;
 
     origin.hold(1);

@@ -176,3 +176,33 @@ async fn a_cluster_or_a_sentinel_that_is_down_at_start_up_is_found_later() {
         assert_fleet_works(&nodes, "rows").await;
     }
 }
+
+#[tokio::test]
+async fn operations_on_one_shard_share_a_call_even_beside_a_slot_that_is_moving() {
+    let (cluster, origin) = (Cluster::start(3, false, &[]), Origin::new(1));
+    let read_all = async |name: &str| {
+        for node in two(patient().cluster(), &cluster.masters[0].url()).await {
+            let cache = node.cache::<u64, u64>(name, Policy::ttl(MINUTE));
+            let reads = (0..600).map(async |key| cache.get_or_load(&key, || origin.clone().load()).await);
+            assert_eq!(futures::future::join_all(reads).await, [Ok(1); 600]);
+            assert_eq!(cache.stats().redis_errors, 0);
+        }
+    };
+    read_all("rows").await;
+    let calls = |master: &RedisServer| {
+        let stats: String = master.run(&["INFO", "commandstats"]);
+        let count = stats.split_once("cmdstat_evalsha:calls=").unwrap().1.split(',').next();
+        count.unwrap().parse::<usize>().unwrap()
+    };
+    assert!(origin.loads() == 600 && cluster.masters.iter().map(calls).sum::<usize>() < 600);
+
+    let [from, to] = [0, 1].map(|at| &cluster.masters[at]);
+    let id = |master: &RedisServer| master.run::<String>(&["CLUSTER", "MYID"]);
+    let slots = (0..600).map(|key| from.run::<u16>(&["CLUSTER", "KEYSLOT", &format!("test:cache/moving#{key}")]));
+    for slot in slots.filter(|slot| *slot < 1000).map(|slot| slot.to_string()) {
+        to.run::<()>(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id(from)]);
+        from.run::<()>(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id(to)]);
+    }
+    read_all("moving").await;
+    assert_eq!(origin.loads(), 1200);
+}

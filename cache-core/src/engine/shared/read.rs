@@ -10,6 +10,7 @@ use crate::codec::{Unreadable, split_witnesses};
 use crate::engine::copy::{Backoff, Basis, Details, LocalCopy, Times};
 use crate::engine::flight::FlightRef;
 use crate::engine::{Engine, Hit, Source};
+use crate::local::Cost;
 use crate::node::{Token, Witness};
 use crate::observe::Count;
 use crate::redis::{Address, Query, Remote, Status, Stored};
@@ -200,10 +201,19 @@ impl Engine {
             backoff: Backoff::new(),
         };
         let basis = Basis { cache: flight.cache.clone(), times, details: Some(Arc::new(details)) };
-        let copy = is_wanted.then(|| (self.functions.copy)(value.as_any())).flatten();
-        let hit =
-            copy.map(|copy| Hit::new(copy, Source::Shared, basis.clone(), self.node.clock.now()));
-        self.replace_copy(flight, Some((value, basis)));
+        let cost = self.cost(&flight.key, &value, &basis);
+        let (for_caller, to_keep) = match self.has_room_for(cost) {
+            true => {
+                (is_wanted.then(|| (self.functions.copy)(value.as_any())).flatten(), Some(value))
+            }
+            false => (is_wanted.then_some(value), None),
+        };
+        let hit = for_caller
+            .map(|value| Hit::new(value, Source::Shared, basis.clone(), self.node.clock.now()));
+        self.replace_copy(
+            flight,
+            to_keep.map(|value| (cost, LocalCopy::new(value, basis, &self.node))),
+        );
         Ok(Ok(hit))
     }
 
@@ -242,14 +252,11 @@ impl Engine {
     }
 
     /// Replaces or removes the key's copy, unless the flight is void.
-    fn replace_copy(&self, flight: &FlightRef, new: Option<(Erased, Basis)>) {
+    fn replace_copy(&self, flight: &FlightRef, new: Option<(Cost, LocalCopy)>) {
         let guard = self.table.guard();
         if new.is_none() && self.table.peek(&flight.key, &guard).is_none() {
             return;
         }
-        let new = new.map(|(value, basis)| {
-            (self.cost(&flight.key, &value, &basis), LocalCopy::new(value, basis, &self.node))
-        });
         let mut state = self.state.lock();
         match new {
             _ if !state.flights.is_current(flight) => {}

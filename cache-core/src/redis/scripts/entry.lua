@@ -15,6 +15,8 @@
 --
 -- ARGV  for each key a head and a payload, and then the channel. A head is a letter, the version in
 --       4 bytes, the rest of the slot, and what the operation unpacks. A text ends with a zero.
+--       A Cluster takes KEYS of one slot only, so there the further keys come before the channel.
+--       The first of those that the server does not let the script touch ends the reply early.
 -- Reply {the time in microseconds, then for each key: 16 * the number of fields + a status, and those fields}
 
 local unpack, pack, sub, call, try = struct.unpack, struct.pack, string.sub, redis.call, redis.pcall
@@ -235,22 +237,33 @@ local function answer(status, size, ...)
   count = count + 1 + size
 end
 
-for i = 1, #KEYS do
-  key = KEYS[i]
-  local head, payload = ARGV[2 * i - 1], ARGV[2 * i]
-  local action, its_version, its_suffix, start = unpack('>c1I4s', head)
-  if its_version ~= version or its_suffix ~= suffix then
-    version, suffix = its_version, its_suffix
-    local slot = digits(version) .. suffix
-    M, V, B, E, L, W, O = 'm' .. slot, 'v' .. slot, 'b' .. slot, 'e' .. slot, 'l' .. slot, 'w' .. slot, 'o' .. slot
+local total = #KEYS > 1 and #KEYS or #ARGV / 3
+
+local function run_all()
+  for i = 1, total do
+    key = KEYS[i] or ARGV[2 * total + i - 1]
+    local head, payload = ARGV[2 * i - 1], ARGV[2 * i]
+    local action, its_version, its_suffix, start = unpack('>c1I4s', head)
+    if its_version ~= version or its_suffix ~= suffix then
+      version, suffix = its_version, its_suffix
+      local slot = digits(version) .. suffix
+      M, V, B, E, L, W, O = 'm' .. slot, 'v' .. slot, 'b' .. slot, 'e' .. slot, 'l' .. slot, 'w' .. slot, 'o' .. slot
+    end
+    if action == 'r' then
+      answer(read(head, start, payload, suffix ~= '' and digits(version)))
+    elseif action == 't' then
+      answer(token(head, start))
+    elseif action == 'g' then
+      answer(get(head, start))
+    else
+      answer(settle(action, head, start, payload))
+    end
   end
-  if action == 'r' then
-    answer(read(head, start, payload, suffix ~= '' and digits(version)))
-  elseif action == 't' then
-    answer(token(head, start))
-  elseif action == 'g' then
-    answer(get(head, start))
-  else
-    answer(settle(action, head, start, payload))
-  end
+end
+
+if total > #KEYS then
+  -- The notices of the operations that have run must still go out.
+  pcall(run_all)
+else
+  run_all()
 end

@@ -1,4 +1,4 @@
--- Goes in front of every script. On a Cluster, each call touches one key. Each script uses Redis's
+-- Goes in front of every script. Each script uses Redis's
 -- clock, and is safe to run twice or late. Times are in milliseconds unless their names say otherwise.
 
 local key = KEYS[1]
