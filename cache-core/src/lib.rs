@@ -100,7 +100,7 @@ pub use self::limit::{Holder, LimitError, Limiter, Permit, PermitId, Usage};
 pub use self::observe::{FeedHealth, Inspection, Loader, Stats, Tier};
 pub use self::policy::{Amount, Empty, Options, Policy, Strategy};
 #[cfg(feature = "postgres")]
-pub use self::postgres::*;
+pub use self::postgres::{FeedError, PostgresFeed, RunningFeed};
 pub use self::preload::{Member, PreloadedSet, Progress, Schedule, Snapshot};
 pub use self::rate::{RateLimiter, RateReport, RateUsage};
 #[cfg(feature = "redis")]

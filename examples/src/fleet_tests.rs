@@ -20,7 +20,11 @@ const SPENDER: &str = "SHOP_TEST_SPENDER";
 
 /// Spends until it is refused, and writes a byte to its own file for each credit.
 async fn spend(url: &str, directory: &Path, user: u32) {
-    let backend = Backend::builder().redis_timeout(Duration::from_secs(2)).connect(url, "shop").await.unwrap();
+    let backend = Backend::builder()
+        .redis_timeout(Duration::from_secs(2))
+        .connect(url, "shop")
+        .await
+        .unwrap();
     let credits = backend.budget("credits", Db::open(&directory.join("shop"), 0).unwrap());
     let receipts = &File::create(directory.join(format!("{user}-{}", std::process::id()))).unwrap();
     let task = async |_| {
@@ -57,7 +61,9 @@ fn spent(directory: &Path, prefix: &str) -> u64 {
 #[tokio::test]
 async fn processes_spend_to_exactly_zero_and_a_crash_loses_no_more_than_a_block() {
     if let Ok(orders) = std::env::var(SPENDER) {
-        let [url, user, directory] = orders.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!() };
+        let [url, user, directory] = orders.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            panic!()
+        };
         return spend(url, directory.as_ref(), user.parse().unwrap()).await;
     }
     let (mut redis, directory) = (RedisServer::start(), tempfile::tempdir().unwrap());
@@ -73,7 +79,8 @@ async fn processes_spend_to_exactly_zero_and_a_crash_loses_no_more_than_a_block(
     }
     assert_eq!((spent(directory, "1-"), balance(1).await), (CREDITS, 0));
 
-    let ([mut victim, others @ ..], started) = ([(); 3].map(|()| spender(&redis, directory, 2)), Instant::now());
+    let ([mut victim, others @ ..], started) =
+        ([(); 3].map(|()| spender(&redis, directory, 2)), Instant::now());
     while spent(directory, &format!("2-{}", victim.id())) < 5000 {
         assert!(started.elapsed() < Duration::from_secs(60));
         sleep(Duration::from_millis(1)).await;
@@ -83,7 +90,8 @@ async fn processes_spend_to_exactly_zero_and_a_crash_loses_no_more_than_a_block(
     for mut spender in others {
         assert!(spender.wait().unwrap().success());
     }
-    let lost = CREDITS.checked_sub(spent(directory, "2-") + balance(2).await).expect("it has overspent");
+    let lost =
+        CREDITS.checked_sub(spent(directory, "2-") + balance(2).await).expect("it has overspent");
     println!("{lost} credits were lost, and {} are left", balance(2).await);
     assert!(lost <= CREDITS / 16 + TASKS, "{lost}");
 }

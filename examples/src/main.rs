@@ -7,6 +7,8 @@ mod cached;
 mod credits;
 mod db;
 mod demo;
+#[cfg(test)]
+mod fleet_tests;
 mod operations;
 mod repository;
 mod sql;

@@ -299,3 +299,22 @@ fn runtimes_that_come_and_go_share_the_default_backend() {
         assert_eq!(runtime.block_on(async { promptly(shared(db.clone())).await }), Ok(1));
     }
 }
+
+#[cached(strategy = "quota", local)]
+async fn euros(cents: i64) -> rust_decimal::Decimal {
+    rust_decimal::Decimal::new(cents, 2)
+}
+
+#[cached(strategy = "quota", local)]
+async fn big_euros(cents: i64) -> bigdecimal::BigDecimal {
+    (cents, 2).into()
+}
+
+scoped! {
+    async fn a_decimal_is_a_quotas_amount() {
+        for cents in [9_999, 9_999, 50_050, 50_050] {
+            tokio::join!(euros(cents), big_euros(cents));
+        }
+        assert_eq!((euros_cache().stats().loads, big_euros_cache().stats().loads), (3, 3));
+    }
+}

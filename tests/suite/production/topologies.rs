@@ -183,7 +183,8 @@ async fn operations_on_one_shard_share_a_call_even_beside_a_slot_that_is_moving(
     let read_all = async |name: &str| {
         for node in two(patient().cluster(), &cluster.masters[0].url()).await {
             let cache = node.cache::<u64, u64>(name, Policy::ttl(MINUTE));
-            let reads = (0..600).map(async |key| cache.get_or_load(&key, || origin.clone().load()).await);
+            let reads =
+                (0..600).map(async |key| cache.get_or_load(&key, || origin.clone().load()).await);
             assert_eq!(futures::future::join_all(reads).await, [Ok(1); 600]);
             assert_eq!(cache.stats().redis_errors, 0);
         }
@@ -198,7 +199,8 @@ async fn operations_on_one_shard_share_a_call_even_beside_a_slot_that_is_moving(
 
     let [from, to] = [0, 1].map(|at| &cluster.masters[at]);
     let id = |master: &RedisServer| master.run::<String>(&["CLUSTER", "MYID"]);
-    let slots = (0..600).map(|key| from.run::<u16>(&["CLUSTER", "KEYSLOT", &format!("test:cache/moving#{key}")]));
+    let slots = (0..600)
+        .map(|key| from.run::<u16>(&["CLUSTER", "KEYSLOT", &format!("test:cache/moving#{key}")]));
     for slot in slots.filter(|slot| *slot < 1000).map(|slot| slot.to_string()) {
         to.run::<()>(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id(from)]);
         from.run::<()>(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id(to)]);
