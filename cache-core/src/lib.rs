@@ -43,6 +43,7 @@ mod engine;
 mod error;
 #[doc(hidden)]
 pub mod expansion;
+mod fleet;
 mod front;
 mod handle;
 mod hub;

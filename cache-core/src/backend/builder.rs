@@ -143,7 +143,9 @@ impl Builder {
         let server = self.server(url)?;
         let node = Arc::new(Node::new(Clock::System));
         let remote = Remote::connect(node.clone(), server, namespace, self.redis_timeout).await?;
-        Ok(Backend::new(node, Some(remote), self.max_value_size))
+        let backend = Backend::new(node, Some(remote), self.max_value_size);
+        backend.member().join().await;
+        Ok(backend)
     }
 }
 

@@ -80,7 +80,7 @@ impl Backend {
         max_memory.into_iter().for_each(|bytes| self.set_max_memory(bytes));
         roster.tunings = entries.into_iter().map(|(name, (tuning, _))| (name, tuning)).collect();
         for cache in caches {
-            cache.tune(roster.tunings.get(&**cache.name()).unwrap_or(&Default::default()));
+            roster.tune(&*cache);
         }
         Ok(())
     }

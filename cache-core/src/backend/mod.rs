@@ -9,6 +9,7 @@ mod current;
 mod export;
 #[cfg(feature = "config")]
 mod file;
+mod member;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod recipes;
@@ -19,11 +20,12 @@ use std::time::Duration;
 
 #[cfg(any(feature = "config", feature = "redis"))]
 pub use self::builder::Builder;
-pub use self::console::{CacheReport, Console, LimitReport};
+pub use self::console::Console;
 use self::current::Bound;
 pub use self::current::{AnyCache, Site};
 #[cfg(feature = "metrics")]
 pub use self::export::flush_metrics;
+use self::member::Member;
 use crate::clock::Clock;
 use crate::hub::Hub;
 use crate::limit::Ledgers;
@@ -53,6 +55,7 @@ pub struct Backend(Arc<Inner>);
 struct Inner {
     hub: Arc<Hub>,
     registry: Registry,
+    member: std::sync::OnceLock<Arc<Member>>,
     ledgers: Arc<Ledgers>,
     rates: Arc<Rates>,
     budgets: Budgets,
@@ -126,6 +129,7 @@ impl Backend {
             rates: Rates::new(&hub),
             budgets: Budgets::default(),
             hub: hub.clone(),
+            member: Default::default(),
             registry: Registry::default(),
             #[cfg(feature = "config")]
             file: Default::default(),
@@ -134,9 +138,10 @@ impl Backend {
             sites: Default::default(),
         }));
         backend.carry(&current::SCOPED);
-        let weak = WeakBackend::new(&backend);
+        let (weak, member) = (WeakBackend::new(&backend), backend.member().clone());
         hub.chores.get_or_init(|| {
             Box::new(move |has_swept| {
+                member.do_chores();
                 weak.upgrade().iter().for_each(|backend| backend.do_chores(has_swept))
             })
         });
@@ -216,7 +221,12 @@ impl Backend {
         self.ledgers().release_all();
         self.hub().feeds.shutdown().await;
         let Some(remote) = &self.hub().remote else { return 0 };
+        self.member().leave();
         remote.shutdown().await
+    }
+
+    fn member(&self) -> &Arc<Member> {
+        self.0.member.get_or_init(|| Member::new(self))
     }
 
     fn ledgers(&self) -> &Arc<Ledgers> {

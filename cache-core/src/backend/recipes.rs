@@ -35,11 +35,6 @@ impl Console {
         self.0.0.rates.reports()
     }
 
-    /// A rate as the code has set it up, or the one for a key of it.
-    pub fn rate_limiter(&self, name: &str, key: Option<&str>) -> Option<RateLimiter> {
-        self.0.0.rates.find(name, key)
-    }
-
     /// The budgets, by name.
     pub fn budgets(&self) -> Vec<BudgetReport> {
         self.0.0.budgets.reports()

@@ -278,7 +278,8 @@ impl Engine {
         now: Instant,
         guard: &LocalGuard<'_>,
     ) {
-        if copy.is_spent(now) || !self.has_room_for(cost) {
+        // A call that began before the cache was turned off may still be loading.
+        if copy.is_spent(now) || !self.has_room_for(cost) || !self.settings().enabled {
             self.table.remove(&mut state.order, key, guard);
         } else {
             if self.hub.remote.is_some() {

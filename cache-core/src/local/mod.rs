@@ -356,6 +356,16 @@ impl<T: Send + Sync + 'static> Table<T> {
         budget.charge(std::mem::replace(&mut order.reported, order.bytes), order.bytes);
     }
 
+    /// Visits every item, with a way to get its key. It takes no lock.
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&dyn Fn() -> Key, &T)) {
+        let guard = self.guard();
+        for (resident, item) in self.map.iter(&guard) {
+            if !resident.is_removed() {
+                visit(&|| resident.key(), item);
+            }
+        }
+    }
+
     pub(crate) fn keys(&self, most: usize) -> Vec<Key> {
         let guard = self.guard();
         self.map

@@ -74,7 +74,8 @@ pub(crate) struct Size {
 macro_rules! stats {
     ($($(#[$doc:meta])* $field:ident = $($slot:path)|+,)*) => {
         /// What a cache has done on this node. Each call counts as one hit, miss or pass.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
         #[non_exhaustive]
         pub struct Stats {
             $($(#[$doc])* pub $field: u64,)*

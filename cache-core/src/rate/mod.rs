@@ -98,8 +98,12 @@ impl RateLimiter {
     pub(crate) fn new(rates: &Arc<Rates>, name: &str, limit: u32, period: Duration) -> Self {
         rates.hub.keep_house();
         let terms = Terms { limit, period };
-        let tally = rates.tally(name, terms);
-        let key = check_duration(&cache_options::RATE_PERIOD, period).map(|()| tally.key.clone());
+        Self::of_tally(rates, rates.tally(name, terms), terms)
+    }
+
+    fn of_tally(rates: &Arc<Rates>, tally: Arc<Tally>, terms: Terms) -> Self {
+        let key =
+            check_duration(&cache_options::RATE_PERIOD, terms.period).map(|()| tally.key.clone());
         Self { rates: rates.clone(), key: key.map_err(Error::Config), tally, terms, fallback: None }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{RateLimiter, Rates, Terms};
 use crate::key::Key;
@@ -29,7 +29,8 @@ pub struct RateUsage {
 }
 
 /// One rate on this node, over all its keys.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct RateReport {
     /// Its name.
@@ -62,18 +63,22 @@ impl Rates {
             *tally.terms.lock() = terms;
             return tally.clone();
         }
-        let names = self.hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
-        let tally = Arc::new(Tally {
-            key: names.key("rate", name, None).into(),
-            terms: terms.into(),
-            admitted: 0.into(),
-            refused: 0.into(),
-        });
+        let tally = self.new_tally(name, terms);
         if tallies.len() < MAX_NAMES {
             tallies.get_or_insert(name.into(), tally).clone()
         } else {
             tally
         }
+    }
+
+    fn new_tally(&self, name: &str, terms: Terms) -> Arc<Tally> {
+        let names = self.hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
+        Arc::new(Tally {
+            key: names.key("rate", name, None).into(),
+            terms: terms.into(),
+            admitted: 0.into(),
+            refused: 0.into(),
+        })
     }
 
     pub(crate) fn reports(&self) -> Vec<RateReport> {
@@ -98,13 +103,26 @@ impl Rates {
         reports
     }
 
-    /// A rate as the code has set it up, or the one for a key of it, which is given as text.
-    pub(crate) fn find(self: &Arc<Self>, name: &str, key: Option<&str>) -> Option<RateLimiter> {
+    /// The limit and the period that this node's code has for a rate.
+    pub(crate) fn terms_of(&self, name: &str) -> Option<(u32, Duration)> {
         let Terms { limit, period } = *self.tallies.pin().get(name)?.terms.lock();
-        let limiter = RateLimiter::new(self, name, limit, period);
-        Some(match key {
+        Some((limit, period))
+    }
+
+    /// An operator's handle to a rate, or to the one for a key of it, which is given as text. It does
+    /// not make the rate one of this node's.
+    pub(crate) fn unlisted(
+        self: &Arc<Self>,
+        name: &str,
+        limit: u32,
+        period: Duration,
+        key: Option<&str>,
+    ) -> RateLimiter {
+        let terms = Terms { limit, period };
+        let limiter = RateLimiter::of_tally(self, self.new_tally(name, terms), terms);
+        match key {
             Some(text) => limiter.narrowed(text.parse::<Key>()),
             None => limiter,
-        })
+        }
     }
 }

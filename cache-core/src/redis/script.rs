@@ -26,6 +26,10 @@ macro_rules! script {
 
 pub(super) static PROBE: LazyLock<Script> = script!("scripts/probe.lua");
 pub(super) static ENTRY: LazyLock<Script> = script!("scripts/entry.lua", announces);
+pub(crate) static HISTORY: LazyLock<Script> = script!("scripts/history.lua");
+pub(crate) static MEMBERS: LazyLock<Script> = script!("scripts/members.lua");
+pub(crate) static POST: LazyLock<Script> = script!("scripts/post.lua");
+pub(crate) static SWITCHES: LazyLock<Script> = script!("scripts/switches.lua", announces);
 pub(crate) static INVALIDATE: LazyLock<Script> = script!("scripts/invalidate.lua", announces);
 pub(crate) static LIMIT: LazyLock<Script> = script!("scripts/limit.lua", announces);
 pub(crate) static RATE: LazyLock<Script> = script!("scripts/rate.lua");

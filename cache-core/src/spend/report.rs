@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::holders::Holders;
 use crate::hub::Hub;
@@ -15,7 +15,8 @@ use crate::hub::Hub;
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
 
 /// What a budget has done on this node, over all its keys. Sums stop at `u64::MAX`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct BudgetReport {
     /// Its name.
