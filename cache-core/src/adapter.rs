@@ -10,15 +10,19 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use crate::backend::{CacheReport, Console, LimitReport};
+pub use crate::backend::Console;
 #[cfg(feature = "config")]
 pub use crate::config::{Document, Table, Word};
 use crate::engine::Blueprint;
 pub use crate::engine::{
     Age, Call, Engine, Hit, Kept, Partition, Refresh, Soon, Source, Step, Ticket,
 };
+pub use crate::fleet::{
+    Activity, CacheActivity, Entry, Findings, FleetReport, History, LimitActivity, LimitKind,
+    Match, NodeReport, Override, RateActivity, Subject,
+};
 pub use crate::key::{Identify, Identity, is_plain};
-pub use crate::observe::{Outcome, SnapshotReport};
+pub use crate::observe::{CacheReport, LimitReport, Outcome, SnapshotReport};
 pub use crate::policy::{Lifetime, Tuning};
 use crate::registry::Owner;
 pub use crate::value::Erased;

@@ -1,16 +1,18 @@
 //! A backend's caches by name.
 
 use std::any::{Any, TypeId};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
+use crate::fleet::{Matches, Question};
 use crate::key::Key;
-use crate::observe::{Counters, Size, SnapshotReport};
-use crate::policy::{Settings, Tuning};
-use crate::{ConfigError, Error, Inspection, Invalidation};
+use crate::observe::{CacheReport, Counters, Size, SnapshotReport};
+use crate::policy::{Given, Settings, Tuning};
+use crate::{ConfigError, Error, Inspection};
 
 /// What two requests for one name must agree on to be the same cache.
 #[derive(PartialEq)]
@@ -52,12 +54,41 @@ pub(crate) trait Managed: Any + Send + Sync {
 
     fn snapshot(&self) -> Option<SnapshotReport>;
 
+    /// Whether it fills again after a clear, without anybody's help.
+    fn reloads_itself(&self) -> bool;
+
     fn keys(&self, most: usize) -> Vec<Key>;
 
-    fn inspect_key(&self, key: Key) -> BoxFuture<'_, Result<Inspection, Error>>;
+    /// Adds the copies in the local tier that the question is about. It may look at every one.
+    fn search(&self, question: &Question, matches: &mut Matches);
 
-    /// Without a key, of everything.
-    fn invalidation_of_key(&self, key: Option<Key>) -> Result<Invalidation, Error>;
+    /// How long Redis has to remember one of its invalidations.
+    fn hold_off(&self) -> Duration;
+
+    fn inspect_key(&self, key: Key) -> BoxFuture<'_, Result<Inspection, Error>>;
+}
+
+/// A report for each name, sorted. Unnamed layers can have one name and several caches.
+pub(crate) fn reports_of(caches: &[Arc<dyn Managed>]) -> Vec<CacheReport> {
+    let mut reports = BTreeMap::<_, CacheReport>::new();
+    for cache in caches {
+        let stats = cache.counters().read(cache.size());
+        if let Some(report) = reports.get_mut(cache.name()) {
+            report.stats = [report.stats, stats].into_iter().sum();
+            continue;
+        }
+        let (strategy, policy) = cache.describe();
+        let report = CacheReport {
+            name: cache.name().to_string(),
+            strategy: strategy.into(),
+            policy: policy.into_iter().map(|(option, value)| (option.into(), value)).collect(),
+            stats,
+            snapshot: cache.snapshot(),
+            reloads_itself: cache.reloads_itself(),
+        };
+        reports.insert(cache.name().clone(), report);
+    }
+    reports.into_values().collect()
 }
 
 #[derive(Default)]
@@ -65,11 +96,37 @@ pub(crate) struct Roster {
     caches: Vec<Weak<dyn Managed>>,
     /// From the config file, by cache name.
     pub(crate) tunings: BTreeMap<String, Tuning>,
+    /// The names of the caches that an operator has turned off.
+    off: BTreeSet<String>,
 }
 
 impl Roster {
     pub(crate) fn live(&self) -> Vec<Arc<dyn Managed>> {
         self.caches.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Gives a cache the config file's changes, if they fit it, and the operator's switch.
+    pub(crate) fn tune(&self, cache: &dyn Managed) {
+        let from_file = self.tunings.get(&**cache.name());
+        let mut tuning =
+            from_file.filter(|tuning| cache.check(tuning).is_ok()).cloned().unwrap_or_default();
+        if self.off.contains(&**cache.name()) {
+            tuning.0.push(("enabled", Given::Flag(false)));
+        }
+        cache.tune(&tuning);
+    }
+
+    /// Turns these caches off, now and whenever one is made, and all others on.
+    pub(crate) fn turn_off(&mut self, names: BTreeSet<String>) {
+        let before = std::mem::replace(&mut self.off, names);
+        if before == self.off {
+            return;
+        }
+        for cache in self.live() {
+            if before.contains(&**cache.name()) != self.off.contains(&**cache.name()) {
+                self.tune(&*cache);
+            }
+        }
     }
 }
 
@@ -84,7 +141,7 @@ struct Named {
 pub(crate) struct Registry {
     /// Preloaded data shares these names with the caches.
     caches: Mutex<HashMap<String, Named>>,
-    pub(crate) roster: Mutex<Roster>,
+    pub(crate) roster: Arc<Mutex<Roster>>,
     first_name: OnceLock<String>,
 }
 
@@ -114,16 +171,15 @@ impl Registry {
             .ok_or_else(|| ConfigError::NameTaken { name: name.into() })
     }
 
-    /// Notes a new cache, and gives it the config file's changes.
+    /// Notes a new cache, and tunes it.
     pub(crate) fn enlist<T: Managed>(&self, cache: Arc<T>) -> Arc<T> {
         let mut roster = self.roster.lock();
-        if let Some(tuning) = roster.tunings.get(&**cache.name()) {
-            match cache.check(tuning) {
-                Ok(()) => cache.tune(tuning),
-                Err(error) => {
-                    tracing::error!(cache = &**cache.name(), %error, "its [caches] entry does not fit the code, and is ignored")
-                }
-            }
+        let from_file = roster.tunings.get(&**cache.name());
+        if let Some(Err(error)) = from_file.map(|tuning| cache.check(tuning)) {
+            tracing::error!(cache = &**cache.name(), %error, "its [caches] entry does not fit the code, and is ignored");
+        }
+        if from_file.is_some() || roster.off.contains(&**cache.name()) {
+            roster.tune(&*cache);
         }
         if roster.caches.len() == roster.caches.capacity() {
             roster.caches.retain(|cache| cache.strong_count() > 0);

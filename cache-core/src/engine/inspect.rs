@@ -1,10 +1,13 @@
-//! What the cache knows of one key, for a person who is debugging it.
+//! What the cache knows of its keys, for a person who is debugging it.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::flight::FlightRef;
 use super::marks::Mark;
-use super::{Call, Engine};
+use super::{Call, Engine, LocalCopy};
+use crate::clock::Instant;
+use crate::fleet::{Entry, Matches, Question};
 use crate::key::Key;
 use crate::node::{TagId, Target, Witness};
 use crate::{Error, Inspection, Loader, Tier};
@@ -38,11 +41,59 @@ impl Engine {
         self.describe_key(call, knows_tags).await
     }
 
+    /// Finds the copies that have a key which is sought, or that depend on such a key or tag.
+    pub(super) fn find_copies(&self, question: &Question, matches: &mut Matches) {
+        let now = self.node.clock.now();
+        for address in question.keys.iter().filter(|_| question.covers(&self.name)) {
+            let guard = self.table.guard();
+            let keys = self.table.keys_at(&self.state.lock().order, address, &guard);
+            for key in keys {
+                if let Some(copy) = self.table.peek(&key, &guard).filter(|copy| !copy.is_spent(now))
+                    && let Some(subject) =
+                        question.subject(&Target::Entry(self.name.clone(), address.clone()))
+                {
+                    matches.add(subject, || self.entry_of(&key, copy, now));
+                }
+            }
+        }
+        self.table.for_each(|key, copy| {
+            let Some(details) = &copy.details else { return };
+            let witnessed = details.witnesses.iter().map(|witness| &witness.tag);
+            // A copy can have a tag of its own, and the same from what it read.
+            let subjects: BTreeSet<_> = witnessed
+                .chain(details.tags.as_deref().unwrap_or_default())
+                .filter_map(|tag| question.subject(&tag.target))
+                .collect();
+            for subject in subjects.into_iter().filter(|_| !copy.is_spent(now)) {
+                matches.add(subject, || self.entry_of(&key(), copy, now));
+            }
+        });
+    }
+
+    fn entry_of(&self, key: &Key, copy: &LocalCopy, now: Instant) -> Entry {
+        let mut depends_on = BTreeSet::new();
+        if let Some(details) = &copy.details {
+            let tags = details.tags.as_deref().unwrap_or_default();
+            depends_on.extend(tags.iter().filter_map(|tag| Witness::of_tag(tag).describe()));
+            depends_on.extend(details.witnesses.iter().filter_map(Witness::describe));
+        }
+        let times = copy.times();
+        Entry {
+            cache: self.name.to_string(),
+            key: key.full_text(),
+            age: Some(now - times.born),
+            fresh_for: Some(times.fresh_until - now),
+            ttl: Some(times.usable_until - now),
+            depends_on: depends_on.into_iter().take(Entry::MAX_DEPENDENCIES).collect(),
+            ..Entry::default()
+        }
+    }
+
     async fn describe_key(&self, call: Call, knows_tags: bool) -> Result<Inspection, Error> {
         let (key, now) = (call.key.clone()?, self.node.clock.now());
         let (flight, local, is_loading, passing) = {
             let guard = self.table.guard();
-            let is_trusted = |copy: &&super::LocalCopy| {
+            let is_trusted = |copy: &&LocalCopy| {
                 let (until, is_unbroken) =
                     copy.trusted_until(&self.node, self.settings().local_ttl);
                 copy.serves(call.tagger) && is_unbroken && now < until
@@ -84,8 +135,7 @@ impl Engine {
             found.filter(|(_, times, _)| now < times.usable_until)
         {
             witnesses.extend(flight.named_tags().iter().map(Witness::of_tag));
-            let depends_on: std::collections::BTreeSet<_> =
-                witnesses.iter().filter_map(Witness::describe).collect();
+            let depends_on: BTreeSet<_> = witnesses.iter().filter_map(Witness::describe).collect();
             inspection = Inspection {
                 tier: Some(tier),
                 age: Some(now - times.born),

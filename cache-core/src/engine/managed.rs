@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 
 use super::marks::Marks;
-use super::{Call, Engine, LocalCopy};
+use super::{Engine, LocalCopy};
 use crate::clock::Instant;
+use crate::fleet::{Matches, Question};
 use crate::key::Key;
 use crate::local::{Table, Tenant};
 use crate::node::{Listener, News, TagId, Target};
 use crate::observe::{Count, Counters, Size, SnapshotReport};
 use crate::policy::Tuning;
 use crate::registry::Managed;
-use crate::{ConfigError, Error, Inspection, Invalidation};
+use crate::{ConfigError, Error, Inspection};
 
 impl Listener for Engine {
     fn hear(&self, news: News<'_>) {
@@ -158,15 +160,23 @@ impl Managed for Engine {
         None
     }
 
+    fn reloads_itself(&self) -> bool {
+        true
+    }
+
     fn keys(&self, most: usize) -> Vec<Key> {
         self.table.keys(most)
     }
 
-    fn inspect_key(&self, key: Key) -> BoxFuture<'_, Result<Inspection, Error>> {
-        Box::pin(self.inspect_address(key))
+    fn search(&self, question: &Question, matches: &mut Matches) {
+        self.find_copies(question, matches);
     }
 
-    fn invalidation_of_key(&self, key: Option<Key>) -> Result<Invalidation, Error> {
-        Ok(key.map_or_else(|| self.clearing(), |key| self.invalidation(Call::of(Ok(key)))))
+    fn hold_off(&self) -> Duration {
+        self.settings().hold_off
+    }
+
+    fn inspect_key(&self, key: Key) -> BoxFuture<'_, Result<Inspection, Error>> {
+        Box::pin(self.inspect_address(key))
     }
 }

@@ -123,6 +123,8 @@ impl LocalLedger {
     pub(super) fn usage(&self, key: &Arc<str>, max: u32) -> Usage {
         self.with(key, |limit, _| Usage {
             limit: limit.operator_max.unwrap_or(max),
+            limit_in_code: max,
+            is_overridden: limit.operator_max.is_some(),
             in_use: limit.holders.len(),
             queued: limit.queue.len(),
         })
@@ -132,6 +134,7 @@ impl LocalLedger {
         self.with(key, |limit, now| {
             let describe = |((end, _), claim): (&(Instant, PermitId), &Arc<Claim>)| Holder {
                 id: claim.id,
+                node: None,
                 label: claim.label.to_string(),
                 requested_at: claim.requested_at,
                 expires_in: *end - now,

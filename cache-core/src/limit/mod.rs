@@ -19,6 +19,7 @@ use self::fleet::FleetLedger;
 use self::local::LocalLedger;
 pub use self::permit::{Holder, Permit, PermitId, Usage};
 use self::script::{Op, Reply};
+pub(crate) use self::tally::LimitTerms;
 use self::tally::{Counted, Tallies, Tally};
 use crate::clock::unless_slower_than;
 use crate::hub::Hub;
@@ -75,6 +76,11 @@ impl Ledgers {
         }
     }
 
+    fn new_tally(&self, name: &str, terms: Terms) -> Arc<Tally> {
+        let names = self.hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
+        Tally::new(name, names.key("limit", name, None), terms)
+    }
+
     pub(crate) fn release_all(&self) {
         self.fleet.iter().for_each(|fleet| fleet.release_all());
     }
@@ -113,8 +119,7 @@ impl Limiter {
         };
         let tally = ledgers.tallies.find(name).unwrap_or_else(|| {
             ledgers.hub.keep_house();
-            let names = ledgers.hub.remote.as_ref().map_or(Names::NONE, |remote| &remote.names);
-            ledgers.tallies.add(name, names.key("limit", name, None), terms)
+            ledgers.tallies.add(ledgers.new_tally(name, terms))
         });
         Self::new(ledgers, tally, terms)
     }

@@ -87,6 +87,8 @@ impl serde::Serialize for PermitId {
 pub struct Holder {
     /// What [`Limiter::revoke`](super::Limiter::revoke) takes.
     pub id: PermitId,
+    /// The id of the node that has it, as the admin page shows it. `None` without Redis.
+    pub node: Option<String>,
     /// Its [label](super::Limiter::label), which may be empty.
     pub label: String,
     /// When it was asked for, by the wall clock of the node that asked. Nothing depends on it.
@@ -101,6 +103,10 @@ pub struct Holder {
 pub struct Usage {
     /// The limit in force: the operator's if there is one, or else the code's.
     pub limit: u32,
+    /// The code's limit.
+    pub limit_in_code: u32,
+    /// Whether an operator has set one.
+    pub is_overridden: bool,
     /// Permits that are held.
     pub in_use: usize,
     /// Callers who wait for one.

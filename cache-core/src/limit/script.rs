@@ -62,13 +62,13 @@ pub(super) async fn run(
     terms: Terms,
     ops: &[(Op, Vec<u8>)],
 ) -> Result<Reply, RedisError> {
-    type Fields = (Vec<u8>, i64, u32, usize, usize, Vec<(Vec<u8>, u64)>);
-    let (answers, next_expiry, limit, in_use, queued, holders): Fields =
+    type Fields = (Vec<u8>, i64, u32, usize, usize, Vec<(Vec<u8>, u64)>, bool);
+    let (answers, next_expiry, limit, in_use, queued, holders, is_overridden): Fields =
         remote.link.run(&request(remote, key, terms, ops)).await?;
     Ok(Reply {
         answers,
         next_expiry: next_expiry.try_into().ok().map(Duration::from_millis),
-        usage: Usage { limit, in_use, queued },
+        usage: Usage { limit, limit_in_code: terms.max, is_overridden, in_use, queued },
         holders: holders
             .iter()
             .filter_map(|(member, left)| holder(member.get(1..)?, *left))
@@ -81,6 +81,7 @@ fn holder(name: &[u8], millis_left: u64) -> Option<(Holder, Vec<u8>)> {
     let requested = u64::from_str_radix(text.get(32..44)?, 16).ok()?;
     let holder = Holder {
         id: text.get(..16)?.parse::<PermitId>().ok()?,
+        node: Some(text.get(16..32)?.into()),
         label: text.get(44..)?.into(),
         requested_at: SystemTime::UNIX_EPOCH + Duration::from_millis(requested),
         expires_in: Duration::from_millis(millis_left),

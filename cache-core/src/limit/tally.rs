@@ -1,16 +1,21 @@
 //! What this node has done with each limit, for metrics and for operators.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::Ledgers;
 use super::{Limiter, Terms};
 use crate::key::Key;
+use crate::observe::LimitReport;
 
 /// Names are labels of metrics. Past this many, a limit works but is not reported.
 const MAX_NAMES: usize = 1000;
+/// How many of a limit's keys are reported.
+const MAX_KEYS: usize = 20;
 
 pub(crate) struct Tally {
     pub(crate) name: Arc<str>,
@@ -25,6 +30,22 @@ pub(crate) struct Tally {
     pub(crate) exported: AtomicU64,
 }
 
+impl Tally {
+    pub(super) fn new(name: &str, key: String, terms: Terms) -> Arc<Self> {
+        let [held, queued, refused, exported] = Default::default();
+        let (name, key, terms) = (name.into(), key.into(), terms.into());
+        Arc::new(Self { name, key, terms, held, queued, refused, exported })
+    }
+}
+
+/// How one node uses a limit. Another node that is to change the limit must go by the same terms.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LimitTerms {
+    latest: Terms,
+    /// For some of the keys that are in use, by their text.
+    by_key: BTreeMap<String, Terms>,
+}
+
 #[derive(Default)]
 pub(crate) struct Tallies(papaya::HashMap<Arc<str>, Arc<Tally>, foldhash::fast::RandomState>);
 
@@ -33,17 +54,7 @@ impl Tallies {
         self.0.pin().get(name).cloned()
     }
 
-    pub(super) fn add(&self, name: &str, key: String, terms: Terms) -> Arc<Tally> {
-        let [held, queued, refused, exported] = Default::default();
-        let tally = Arc::new(Tally {
-            name: name.into(),
-            key: key.into(),
-            terms: terms.into(),
-            held,
-            queued,
-            refused,
-            exported,
-        });
+    pub(super) fn add(&self, tally: Arc<Tally>) -> Arc<Tally> {
         match self.0.len() < MAX_NAMES {
             true => self.0.pin().get_or_insert(tally.name.clone(), tally).clone(),
             false => tally,
@@ -83,24 +94,57 @@ impl Limiter {
         self.ledgers.fleet.iter().for_each(|fleet| fleet.visit(&mut visit));
     }
 
-    pub(crate) fn keys_in_use(&self, most: usize) -> Vec<String> {
-        let mut keys = std::collections::BTreeSet::new();
-        self.in_use_here(|limit, _| {
-            let key = limit.strip_prefix(&*self.tally.key).and_then(|rest| rest.strip_prefix('#'));
-            keys.extend(key.filter(|_| keys.len() < most).map(str::to_owned));
-        });
-        keys.into_iter().collect()
+    fn key_text<'a>(&self, limit: &'a str) -> Option<&'a str> {
+        limit.strip_prefix(&*self.tally.key)?.strip_prefix('#')
     }
 
-    /// Takes what [`keys_in_use`](Self::keys_in_use) gives, or a key's text.
-    pub(crate) fn for_key_text(mut self, text: &str) -> Self {
-        let (listed, mut terms) = (format!("{}#{text}", self.tally.key), None);
-        self.in_use_here(|limit, its| terms = terms.or((limit == listed).then_some(its)));
-        self.terms = terms.unwrap_or(self.terms);
-        self.key = match terms {
-            Some(_) => Ok(listed.into()),
-            None => text.parse().map(|key: Key| format!("{}#{key}", self.tally.key).into()),
+    /// This node's limits, sorted by name.
+    pub(crate) fn reports(ledgers: &Arc<Ledgers>) -> Vec<(LimitReport, LimitTerms)> {
+        let mut reports = Vec::new();
+        for tally in ledgers.tallies.all() {
+            let [held, queued, refused] =
+                [&tally.held, &tally.queued, &tally.refused].map(|count| count.load(Relaxed));
+            let terms = Self::of_tally(ledgers, &tally).terms_in_use();
+            let (name, keys) = (tally.name.to_string(), terms.by_key.keys().cloned().collect());
+            reports.push((LimitReport { name, held, queued, refused, keys }, terms));
+        }
+        reports.sort_unstable_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        reports
+    }
+
+    fn terms_in_use(&self) -> LimitTerms {
+        let mut by_key = BTreeMap::new();
+        self.in_use_here(|limit, terms| {
+            if let Some(key) = self.key_text(limit).filter(|_| by_key.len() < MAX_KEYS) {
+                by_key.insert(key.to_owned(), terms);
+            }
+        });
+        LimitTerms { latest: self.terms, by_key }
+    }
+
+    /// A limit that only other nodes have used. It does not become one of this node's.
+    pub(crate) fn of_terms(ledgers: &Arc<Ledgers>, name: &str, terms: &LimitTerms) -> Self {
+        Self::new(ledgers, ledgers.new_tally(name, terms.latest), terms.latest)
+    }
+
+    /// Takes a key's text, or one that a report gives. The key gets the terms under
+    /// which this node uses it, or else one of the `others`.
+    pub(crate) fn for_key_text(mut self, text: &str, others: &[&LimitTerms]) -> Self {
+        // The text of a key within a key cannot be parsed, and is good only if it is in use.
+        let parsed = text.parse().map(|key: Key| key.to_string());
+        let text = parsed.as_deref().unwrap_or(text);
+        let mut terms = None;
+        self.in_use_here(|limit, its| {
+            if self.key_text(limit) == Some(text) {
+                terms = Some(its);
+            }
+        });
+        let terms = terms.or_else(|| others.iter().find_map(|it| it.by_key.get(text).copied()));
+        self.key = match (&parsed, terms) {
+            (Err(error), None) => Err(error.clone()),
+            _ => Ok(format!("{}#{text}", self.tally.key).into()),
         };
+        self.terms = terms.unwrap_or(self.terms);
         self
     }
 }

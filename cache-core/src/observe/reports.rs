@@ -1,8 +1,47 @@
-//! What an operator is told of one key, or of preloaded data.
+//! What an operator is told of one node's caches, keys and limits.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use super::Stats;
+
+/// One cache, or one piece of preloaded data.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CacheReport {
+    /// Its name.
+    pub name: String,
+    /// Its strategy's name.
+    pub strategy: String,
+    /// The options in force, as a config file would state them.
+    pub policy: BTreeMap<String, String>,
+    /// What it has done on this node.
+    pub stats: Stats,
+    /// This node's snapshot, for preloaded data that has one.
+    pub snapshot: Option<SnapshotReport>,
+    /// Whether this node loads it again after a clear. Only a preloaded set without a schedule does not.
+    pub reloads_itself: bool,
+}
+
+/// One limit on this node, over all its keys.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LimitReport {
+    /// Its name.
+    pub name: String,
+    /// Permits that are held.
+    pub held: u64,
+    /// Callers who wait for one.
+    pub queued: u64,
+    /// Requests that got none, since the start.
+    pub refused: u64,
+    /// Up to 20 of the keys that are in use.
+    pub keys: Vec<String>,
+}
 
 /// The state of one key. It never holds the value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -48,7 +87,8 @@ pub enum Loader {
 }
 
 /// One version of preloaded data.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct SnapshotReport {
     /// The same on every node that has it.

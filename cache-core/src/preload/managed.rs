@@ -2,19 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 
 use super::Preload;
+use crate::fleet::{Matches, Question};
 use crate::key::Key;
 use crate::observe::{Counters, Size, SnapshotReport};
 use crate::policy::Tuning;
 use crate::registry::Managed;
-use crate::{ConfigError, Error, Inspection, Invalidation, Value};
-
-fn keyless() -> Error {
-    Error::Key("preloaded data has no keys".into())
-}
+use crate::{ConfigError, Error, Inspection, Value};
 
 impl<V: Value> Managed for Preload<V> {
     fn name(&self) -> &Arc<str> {
@@ -54,13 +52,15 @@ impl<V: Value> Managed for Preload<V> {
     }
 
     fn describe(&self) -> (&'static str, BTreeMap<&'static str, String>) {
-        (
-            "preload",
-            self.store
-                .iter()
-                .map(|_| ("local_ttl", format!("{:?}", self.timing.lock().local_ttl)))
-                .collect(),
-        )
+        let timing = *self.timing.lock();
+        let options = [
+            ("local_ttl", self.store.as_ref().map(|_| timing.local_ttl)),
+            ("refresh_after", timing.refresh_after),
+        ];
+        let stated = |(option, time): (_, Option<Duration>)| {
+            Some((option, format!("{}s", time?.as_secs_f64())))
+        };
+        ("preload", options.into_iter().filter_map(stated).collect())
     }
 
     fn snapshot(&self) -> Option<SnapshotReport> {
@@ -72,15 +72,21 @@ impl<V: Value> Managed for Preload<V> {
         })
     }
 
+    fn reloads_itself(&self) -> bool {
+        Preload::reloads_itself(self)
+    }
+
     fn keys(&self, _: usize) -> Vec<Key> {
         Vec::new()
     }
 
-    fn inspect_key(&self, _: Key) -> BoxFuture<'_, Result<Inspection, Error>> {
-        Box::pin(async { Err(keyless()) })
+    fn search(&self, _: &Question, _: &mut Matches) {}
+
+    fn hold_off(&self) -> Duration {
+        super::CLEAR_MEMORY
     }
 
-    fn invalidation_of_key(&self, key: Option<Key>) -> Result<Invalidation, Error> {
-        key.map_or_else(|| Ok(self.clearing()), |_| Err(keyless()))
+    fn inspect_key(&self, _: Key) -> BoxFuture<'_, Result<Inspection, Error>> {
+        Box::pin(async { Err(Error::Key("preloaded data has no keys".into())) })
     }
 }

@@ -14,7 +14,8 @@
 --         n  renew a permit            x  give back a permit    y  give back a permit or a place
 --         r  revoke a permit           s  set the limit         c  clear the operator's limit
 --         l  list the holders
--- Reply {answers, time until a permit expires or -1, limit, held, queued, [hCLAIM, time left]..}
+-- Reply {answers, time until a permit expires or -1, limit, held, queued, {[hCLAIM, time left]..},
+--       1 if the limit is an operator's}
 --       with one letter for each operation: [H]eld, [Q]ueued, [F]ull, queue [B]locked, [L]ost, or -
 
 local WAITS, REVOKED, QUEUE = 1e13, 2e13, 3e13
@@ -146,7 +147,7 @@ end
 if #grants > 0 then
   redis.call('ZADD', key, unpack(grants))
 end
-reply = {table.concat(answers), -1, max, held, queued, {}}
+reply = {table.concat(answers), -1, max, held, queued, {}, pinned and 1 or 0}
 if queued > 0 or ops == 'l' then
   local holders = redis.call('ZRANGEBYSCORE', key, 0, WAITS - 1, 'WITHSCORES', 'LIMIT', 0, ops == 'l' and -1 or 1)
   reply[2] = holders[2] and holders[2] - now or -1
