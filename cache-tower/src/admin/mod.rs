@@ -2,6 +2,7 @@
 
 mod api;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,7 +12,9 @@ use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use cache_core::Backend;
-use cache_core::adapter::digest;
+use cache_core::adapter::{Console, digest};
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use http::request::Parts;
 use http::{HeaderValue, StatusCode, header};
 
@@ -19,12 +22,24 @@ use self::api::Problem;
 use crate::binding::Binding;
 use crate::web::{RawBytes, Rules};
 
+/// The scripts share one scope, in this order.
 const PAGE: &str = concat!(
-    include_str!("page.html"),
+    include_str!("page/index.html"),
     "<style>",
-    include_str!("page.css"),
-    "</style><script>",
-    include_str!("page.js"),
+    include_str!("page/style.css"),
+    "</style><script>'use strict'\n",
+    include_str!("page/format.js"),
+    include_str!("page/dom.js"),
+    include_str!("page/api.js"),
+    include_str!("page/actions.js"),
+    include_str!("page/charts.js"),
+    include_str!("page/summary.js"),
+    include_str!("page/nodes.js"),
+    include_str!("page/search.js"),
+    include_str!("page/caches.js"),
+    include_str!("page/limits.js"),
+    include_str!("page/holders.js"),
+    include_str!("page/main.js"),
     "</script>"
 );
 
@@ -33,17 +48,22 @@ const POLICY: &str = "default-src 'none'; connect-src 'self'; img-src data:; sty
     script-src 'unsafe-inline'; require-trusted-types-for 'script'; frame-ancestors 'none'; \
     base-uri 'none'; form-action 'none'";
 
+/// What loads preloaded data anew, by the data's name. An error is its text.
+type Reloaders =
+    BTreeMap<String, Arc<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync>>;
+
 /// The token for [`Admin::with_token`] could be guessed, or could not be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the admin token must be at least 16 visible ASCII characters, without spaces")]
 pub struct WeakToken;
 
-/// A JSON API and a page with which operators see and steer a backend. It never shows a value.
+/// A JSON API and a page with which operators see and steer a fleet. It never shows a value.
 ///
 /// ```
 /// # fn main() -> Result<(), cache_tower::WeakToken> {
 /// # let token = "0123456789abcdef";
-/// let app: axum::Router = axum::Router::new().nest("/cache", cache_tower::Admin::with_token(token)?.router());
+/// let admin = cache_tower::Admin::with_token(token)?;
+/// let app: axum::Router = axum::Router::new().nest_service("/cache", admin.router());
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
@@ -51,6 +71,7 @@ pub struct WeakToken;
 pub struct Admin {
     authorize: Arc<dyn Fn(&Parts) -> bool + Send + Sync>,
     binding: Binding,
+    reloaders: Reloaders,
 }
 
 impl Admin {
@@ -81,7 +102,11 @@ impl Admin {
     /// Lets in the requests that `authorize` accepts, say by an extension that your auth
     /// middleware has set. A request with the method `GET` changes nothing.
     pub fn with_authorizer(authorize: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
-        Self { authorize: Arc::new(authorize), binding: Binding::new() }
+        Self {
+            authorize: Arc::new(authorize),
+            binding: Binding::new(),
+            reloaders: Reloaders::new(),
+        }
     }
 
     /// Uses this backend instead of the default.
@@ -89,26 +114,63 @@ impl Admin {
         Self { binding: Binding::to(backend), ..self }
     }
 
+    /// Lets operators load the preloaded data of this name anew, by running `reload`. The old
+    /// snapshot serves until the new one is there.
+    ///
+    /// ```
+    /// # async fn blocked_ids() -> std::io::Result<Vec<u64>> { Ok(vec![]) }
+    /// # let admin = cache_tower::Admin::with_authorizer(|_| false);
+    /// let blocked = cache_core::Backend::current().preloaded_set::<u64>("blocked");
+    /// let admin = admin.reloader("blocked", move || {
+    ///     let blocked = blocked.clone();
+    ///     async move {
+    ///         blocked.replace(blocked_ids().await?).await?;
+    ///         Ok::<_, Box<dyn std::error::Error + Send + Sync>>(())
+    ///     }
+    /// });
+    /// ```
+    pub fn reloader<F, E>(
+        mut self,
+        name: impl Into<String>,
+        reload: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: fmt::Display + 'static,
+    {
+        let reload = move || reload().map_err(|error| error.to_string()).boxed();
+        self.reloaders.insert(name.into(), Arc::new(reload));
+        self
+    }
+
     /// The router to nest. The page is at its root, and holds no data until it is let in.
+    /// Under `nest_service` that is both `/cache` and `/cache/`; axum's `nest` gives it only the first.
+    ///
+    /// From now on, every node of the backend's fleet reports its figures to Redis.
     pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
+        if self.binding.is_settled() {
+            Console(self.binding.get().clone()).start_reports();
+        } else {
+            // Asking for the default backend now would keep the user from installing one.
+            Console::start_reports_on_default();
+        }
         Router::new()
-            .nest("/api", api::router(self.binding.clone()))
-            .route_layer(from_fn_with_state(self, guard))
+            .nest("/api", api::router(self.binding.clone(), self.reloaders.clone()))
+            .route_layer(from_fn_with_state(Arc::new(self), guard))
             .route("/", get(Html(PAGE)))
             .route_layer(map_response(harden))
     }
 }
 
-async fn guard(State(admin): State<Admin>, request: Request, next: Next) -> Response {
+async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Response {
     let (head, body) = request.into_parts();
     if is_from_another_site(&head) {
-        Problem(StatusCode::FORBIDDEN, "requests from other sites are refused".into())
-            .into_response()
+        Problem::new(StatusCode::FORBIDDEN, "requests from other sites are refused").into_response()
     } else if (admin.authorize)(&head) {
         next.run(Request::from_parts(head, body)).await
     } else {
         let problem =
-            Problem(StatusCode::UNAUTHORIZED, "the credentials are missing or wrong".into());
+            Problem::new(StatusCode::UNAUTHORIZED, "the credentials are missing or wrong");
         ([(header::WWW_AUTHENTICATE, "Bearer")], problem).into_response()
     }
 }
