@@ -30,7 +30,7 @@ pub fn router() -> anyhow::Result<(Router, String)> {
     Ok((
         Router::new()
             .route("/metrics", get(render))
-            .nest("/cache", Admin::with_token(&token)?.router()),
+            .nest_service("/cache", Admin::with_token(&token)?.router()),
         token,
     ))
 }
