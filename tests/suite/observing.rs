@@ -1,8 +1,9 @@
 //! Metrics and tracing.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use cache_core::{Backend, Policy};
+use cache_core::{Backend, Balances, Policy, Taken};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tracing::{Instrument, Level};
 
@@ -11,7 +12,71 @@ use crate::harness::*;
 static METRICS: LazyLock<PrometheusHandle> =
     LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
 
+/// Balances that never run out.
+pub struct Plenty;
+
+impl Balances<u64> for Plenty {
+    type Error = std::io::Error;
+
+    async fn take(&self, _: &u64, want: u64) -> std::io::Result<Taken> {
+        Ok(Taken { amount: want, left: 1_000_000 })
+    }
+
+    async fn give_back(&self, _: &u64, _: u64) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// What the first group of `pattern` matches.
+fn matches(pattern: &str, text: &str) -> BTreeSet<String> {
+    let pattern = regex_lite::Regex::new(pattern).unwrap();
+    pattern.captures_iter(text).map(|found| found[1].to_owned()).collect()
+}
+
 on_redis! {
+    async fn the_alerts_the_dashboard_and_the_docs_name_the_metrics_that_exist(fleet) {
+        let (metrics, node) = (&*METRICS, fleet.node().await);
+        let (cache, origin) = (node.cache::<u64, u64>("exported", Policy::ttl(MINUTE).verify(1.0)), Origin::new(1));
+        origin.read(&cache).await.unwrap();
+        origin.set(2);
+        eventually(async || origin.read(&cache).await == Ok(2) && cache.stats().diverged == 1).await;
+        cache_core::adapter::Console(node.clone()).turn("exported", false).await.unwrap().unwrap();
+        let _permit = node.limiter("exported", 1).try_acquire().await.unwrap();
+        node.rate_limiter("exported", 0, MINUTE).try_acquire().await.unwrap_err();
+        let budget = node.budget("exported", Plenty);
+        budget.spend(&1, 1).await.unwrap();
+        cache_core::flush_metrics();
+
+        let text = metrics.render();
+        for expected in [
+            "cache_diverged_total{cache=\"exported\"} 1",
+            "cache_turned_off{cache=\"exported\"} 1",
+            "cache_rate_refused_total{rate=\"exported\"} 1",
+            "cache_budget_refused_total{budget=\"exported\"} 0",
+        ] {
+            assert!(text.lines().any(|line| line == expected), "{expected}");
+        }
+        // A feed needs a database, so its gauges are taken from the code that sets them.
+        let mut text = text;
+        for name in matches(r#""(cache_feed_\w+)""#, include_str!("../../cache-core/src/backend/export/health.rs")) {
+            text += &format!("# TYPE {name} gauge\n{name}{{feed=\"\"}} 0\n");
+        }
+        let docs = include_str!("../../docs/operations.md").split_once("## Metrics").unwrap().1;
+        assert_eq!(matches(r"`(cache_\w+)`", docs), matches(r"# TYPE (cache_\w+)", &text));
+        let (series, labels) = (matches(r"(?m)^(cache_\w+)", &text), matches(r#"(\w+)=""#, &text));
+        let dashboard = include_str!("../../docs/dashboard.json");
+        serde_json::from_str::<serde_json::Value>(dashboard).unwrap();
+        for file in [include_str!("../../docs/alerts.yml"), dashboard] {
+            let named = matches(r"\b(cache_\w+)", file);
+            assert!(named.len() > 10 && named.is_subset(&series), "{:?}", named.difference(&series));
+            for label in matches(r"by \(([^)]*)\)", file).iter().flat_map(|list| list.split(", ")) {
+                assert!(labels.contains(label) || ["job", "instance"].contains(&label), "{label}");
+            }
+        }
+        let version = matches(r#"(?m)^metrics = "(.*)""#, include_str!("../../Cargo.toml")).pop_first().unwrap();
+        assert!(docs.contains(&format!("version {version} of the `metrics` crate")));
+    }
+
     async fn metrics_arrive_by_themselves_and_name_no_key(fleet) {
         let metrics = &*METRICS;
         let nodes = [fleet.node().await, fleet.node().await];
