@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use cache_core::{Backend, Balances, Policy, Taken};
+use cache_core::{Backend, Balances, Policy, RunningFeed, Taken};
+use cache_tests::{PostgresDatabase, PostgresServer};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tracing::{Instrument, Level};
 
@@ -27,6 +28,20 @@ impl Balances<u64> for Plenty {
     }
 }
 
+/// A feed that has nothing to do, and its database.
+pub async fn working_feed(node: &Backend) -> (RunningFeed, PostgresDatabase) {
+    let database = PostgresServer::shared().database().await;
+    database.connect().await.batch_execute("create table items (id int)").await.unwrap();
+    let feed = node.postgres_feed(&database.url()).table("items", ["item:{id}"]);
+    feed.install().await.unwrap();
+    let running = feed.start().await.unwrap();
+    eventually(async || {
+        node.health().feeds[0].working && node.health().feeds[0].backlog == Some(0)
+    })
+    .await;
+    (running, database)
+}
+
 /// What the first group of `pattern` matches.
 fn matches(pattern: &str, text: &str) -> BTreeSet<String> {
     let pattern = regex_lite::Regex::new(pattern).unwrap();
@@ -45,6 +60,7 @@ on_redis! {
         node.rate_limiter("exported", 0, MINUTE).try_acquire().await.unwrap_err();
         let budget = node.budget("exported", Plenty);
         budget.spend(&1, 1).await.unwrap();
+        let _feed = working_feed(&node).await;
         cache_core::flush_metrics();
 
         let text = metrics.render();
@@ -55,11 +71,6 @@ on_redis! {
             "cache_budget_refused_total{budget=\"exported\"} 0",
         ] {
             assert!(text.lines().any(|line| line == expected), "{expected}");
-        }
-        // A feed needs a database, so its gauges are taken from the code that sets them.
-        let mut text = text;
-        for name in matches(r#""(cache_feed_\w+)""#, include_str!("../../cache-core/src/backend/export/health.rs")) {
-            text += &format!("# TYPE {name} gauge\n{name}{{feed=\"\"}} 0\n");
         }
         let docs = include_str!("../../docs/operations.md").split_once("## Metrics").unwrap().1;
         assert_eq!(matches(r"`(cache_\w+)`", docs), matches(r"# TYPE (cache_\w+)", &text));

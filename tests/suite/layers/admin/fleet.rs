@@ -98,6 +98,14 @@ on_redis! {
         is_operated_through_another_node(fleet).await;
     }
 
+    async fn the_feed_of_another_node_is_shown(fleet) {
+        let (here, there) = (fleet.node().await, fleet.node().await);
+        let _feed = crate::observing::working_feed(&there).await;
+        let all = operator(&here).await.fleet_when(has_nodes(2)).await;
+        let feeds: Vec<_> = items(&all["nodes"]).iter().flat_map(|node| items(&node["feeds"])).collect();
+        assert!(matches!(feeds[..], [feed] if feed["working"] == true && feed["backlog"] == 0), "{feeds:?}");
+    }
+
     async fn nothing_is_written_until_a_node_has_an_admin_router(fleet) {
         let node = fleet.node().await;
         read_times(&node, 1).await;
