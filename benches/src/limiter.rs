@@ -32,7 +32,7 @@ fn ours(redis: &RedisServer, tasks: usize, holders: usize) -> impl FnMut() -> f6
     leak(
         block_on(futures::future::try_join_all((0..holders).map(|_| other.try_acquire()))).unwrap(),
     );
-    in_tasks(tasks, move |_| async move { drop(limiter.try_acquire().await.unwrap()) })
+    in_tasks(tasks, move |_| async move { limiter.try_acquire().await.unwrap().release().await })
 }
 
 fn with_peers(redis: &RedisServer, tasks: usize) -> Row {

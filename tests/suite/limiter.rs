@@ -26,6 +26,13 @@ async fn enqueue(
 }
 
 on_both! {
+    async fn a_released_permit_can_be_taken_by_another_node_at_once(fleet) {
+        let limiters: [_; 2] = limiters(fleet, 1).await;
+        for turn in 0..100 {
+            limiters[turn % 2].try_acquire().await.unwrap().release().await;
+        }
+    }
+
     async fn fifty_identical_racers_peak_at_the_limit(fleet) {
         let limiters: [_; 5] = limiters(fleet, 3).await;
         let (working, peak) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));

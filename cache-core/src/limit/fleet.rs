@@ -130,12 +130,12 @@ impl FleetLedger {
     /// Returns once Redis knows of the permits that this node has dropped so far.
     pub(super) async fn caught_up(&self, limit: &str) {
         let (watcher, done) = oneshot::channel();
-        self.backlogs.lock().get_mut(limit).into_iter().zip([watcher]).for_each(
-            |(backlog, watcher)| {
-                backlog.watchers.push(watcher);
-                backlog.bell.notify_one();
-            },
-        );
+        {
+            let mut backlogs = self.backlogs.lock();
+            let Some(backlog) = backlogs.get_mut(limit) else { return };
+            backlog.watchers.push(watcher);
+            backlog.bell.notify_one();
+        }
         let _ = tokio::time::timeout(2 * self.remote.link.timeout, done).await;
     }
 

@@ -34,6 +34,17 @@ impl Permit {
     pub async fn lost(&self) {
         self.claim.lost(&self.ledgers.hub.node.clock).await;
     }
+
+    /// Gives it back as a drop does, and also waits until Redis knows, so that another node can
+    /// take it next. If Redis is away, this returns after two timeouts and the release is retried.
+    pub async fn release(self) {
+        let fleet = self.ledgers.fleet.clone().filter(|_| self.in_fleet);
+        let limit = self.claim.limit.clone();
+        drop(self);
+        if let Some(fleet) = fleet {
+            fleet.caught_up(&limit).await;
+        }
+    }
 }
 
 impl Drop for Permit {
