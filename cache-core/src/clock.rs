@@ -95,7 +95,7 @@ impl AtomicInstant {
 
     /// Moves to `to` unless the value is past `limit`. Of several racers, one succeeds.
     pub(crate) fn claim(&self, limit: Instant, to: Instant) -> bool {
-        self.0.fetch_update(Relaxed, Relaxed, |at| (at <= limit.0).then_some(to.0)).is_ok()
+        self.0.try_update(Relaxed, Relaxed, |at| (at <= limit.0).then_some(to.0)).is_ok()
     }
 }
 

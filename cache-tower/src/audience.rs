@@ -91,7 +91,7 @@ impl Audience {
         let name = name.into();
         let cookies = vec![name.clone()];
         let identity = Identity::reading(move |request| {
-            let mut values = SmallVec::<[&[u8]; 2]>::new();
+            let mut values = SmallVec::<&[u8], 2>::new();
             for header in request.headers.get_all(COOKIE) {
                 let cookies =
                     cookie::Cookie::split_parse(str::from_utf8(header.as_bytes()).ok()?).flatten();

@@ -37,7 +37,7 @@ impl Engine {
     pub(super) fn draw_check(&self) -> bool {
         let one_more = |owed| (owed < MAX_OWED).then_some(owed + 1);
         fastrand::f64() < self.settings().verify
-            && self.owed_checks.fetch_update(Relaxed, Relaxed, one_more).is_ok()
+            && self.owed_checks.try_update(Relaxed, Relaxed, one_more).is_ok()
     }
 
     /// Takes on a check if one is owed, and gives the tag of the key's entry.
@@ -46,7 +46,7 @@ impl Engine {
         if !self.verifies.load(Relaxed) {
             return None;
         }
-        self.owed_checks.fetch_update(Relaxed, Relaxed, |owed| owed.checked_sub(1)).ok()?;
+        self.owed_checks.try_update(Relaxed, Relaxed, |owed| owed.checked_sub(1)).ok()?;
         Some(self.node.tags.get(&Target::Entry(self.name.clone(), key.address())))
     }
 

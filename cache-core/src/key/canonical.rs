@@ -288,7 +288,7 @@ impl<'a, S: Sink> ser::Serializer for &'a mut Encoder<S> {
     }
 
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> Done {
-        let mut text = SmallVec::<[u8; 256]>::new();
+        let mut text = SmallVec::<u8, 256>::new();
         write!(text, "{value}").map_err(ser::Error::custom)?;
         self.bytes(kind::STR, &text);
         Ok(())
@@ -476,7 +476,7 @@ in_order! {
 /// A map or a set, whose items are sorted when it ends.
 pub(crate) struct Unordered<'a, S> {
     encoder: &'a mut Encoder<S>,
-    starts: SmallVec<[usize; 32]>,
+    starts: SmallVec<usize, 32>,
     order_is_chance: bool,
 }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 use smallvec::SmallVec;
 
 /// Records all that a key's `Hash` writes.
-pub struct Identity(pub(super) SmallVec<[u64; 96]>);
+pub struct Identity(pub(super) SmallVec<u64, 96>);
 
 /// Writes a key's identity.
 pub type Identify<'a> = &'a dyn Fn(&mut Identity);

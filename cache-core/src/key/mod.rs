@@ -32,7 +32,7 @@ const MAX_WORDS: usize = 128;
 
 /// Where a key of any length is built.
 pub(crate) struct Buffer {
-    words: SmallVec<[u64; 2 * MAX_WORDS]>,
+    words: SmallVec<u64, { 2 * MAX_WORDS }>,
     /// How the items of ordered maps stood before they were sorted. It is part of the identity.
     order: Vec<u64>,
 }
@@ -62,11 +62,11 @@ impl Sink for Buffer {
 
     fn sort(&mut self, starts: &[usize], order_is_chance: bool) {
         let Some(&first) = starts.first() else { return };
-        let unsorted = SmallVec::<[u64; MAX_WORDS]>::from_slice(&self.words[first..]);
+        let unsorted = SmallVec::<u64, MAX_WORDS>::from(&self.words[first..]);
         let ends = starts[1..].iter().copied().chain([self.words.len()]);
         let items =
             starts.iter().zip(ends).map(|(start, end)| &unsorted[start - first..end - first]);
-        let mut items: SmallVec<[(&[u64], u64); 32]> = items.zip(0..).collect();
+        let mut items: SmallVec<(&[u64], u64), 32> = items.zip(0..).collect();
         if !items.is_sorted() {
             items.sort_unstable();
             if !order_is_chance {
@@ -76,7 +76,7 @@ impl Sink for Buffer {
         }
         self.words.truncate(first);
         for (item, _) in items {
-            self.words.extend_from_slice(item);
+            self.words.extend_from_slice_copy(item);
         }
     }
 }
@@ -108,13 +108,13 @@ impl<'a> KeyRef<'a> {
         let Buffer { words, order } = &mut encoder.0;
         if let Some(identify) = identify {
             let mut identity = Identity::of(identify);
-            identity.0.extend_from_slice(order);
+            identity.0.extend_from_slice_copy(order);
             if identity.0.len() > MAX_WORDS {
                 identity.0 = Identity::digest(&identity.0).into_iter().collect();
             }
             if !identity.0.is_empty() {
                 words.insert(0, canonical::header(kind::IDENTITY, words.len() as u64));
-                words.extend_from_slice(&identity.0);
+                words.extend_from_slice_copy(&identity.0);
             }
         }
         Self::from_words(words)
@@ -162,8 +162,7 @@ impl OneWord {
 }
 
 fn digest(words: &[u64]) -> blake3::Hash {
-    let bytes: SmallVec<[[u8; 8]; MAX_WORDS]> =
-        words.iter().map(|word| word.to_le_bytes()).collect();
+    let bytes: SmallVec<[u8; 8], MAX_WORDS> = words.iter().map(|word| word.to_le_bytes()).collect();
     blake3::hash(bytes.as_flattened())
 }
 

@@ -278,7 +278,7 @@ impl<T: Send + Sync + 'static> Table<T> {
         order: &Order,
         address: &Key,
         guard: &'g LocalGuard<'_>,
-    ) -> smallvec::SmallVec<[(&'g Resident, &'g T); 1]> {
+    ) -> smallvec::SmallVec<(&'g Resident, &'g T), 1> {
         let identified = order.identified.range((address.hash, 0)..=(address.hash, Place::MAX));
         identified
             .filter_map(|&(_, place)| {

@@ -186,7 +186,7 @@ impl Node {
 
     /// Tells the listeners of one topic, or of all.
     pub(crate) fn tell(&self, topic: Option<Topic>, news: News<'_>) {
-        let audience: SmallVec<[Arc<dyn Listener>; 2]> = {
+        let audience: SmallVec<Arc<dyn Listener>, 2> = {
             let listeners = self.listeners.read();
             match topic {
                 Some(topic) => {

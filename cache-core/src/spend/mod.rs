@@ -42,12 +42,12 @@ impl<K: Clone + Eq + Hash + Serialize + Send + Sync + 'static> BudgetKey for K {
 /// # impl Balances<u64> for Db {
 /// #     type Error = std::io::Error;
 /// #     async fn take(&self, _: &u64, want: u64) -> std::io::Result<Taken> {
-/// #         let mut left = self.bank.lock().unwrap();
+/// #         let mut left = self.0.lock().unwrap();
 /// #         let amount = want.min(*left);
 /// #         *left -= amount;
 /// #         Ok(Taken { amount, left: *left })
 /// #     }
-/// #     async fn give_back(&self, _: &u64, amount: u64) -> std::io::Result<()> { Ok(*self.bank.lock().unwrap() += amount) }
+/// #     async fn give_back(&self, _: &u64, amount: u64) -> std::io::Result<()> { Ok(*self.0.lock().unwrap() += amount) }
 /// # }
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let (backend, db, tenant) = (Backend::memory(), Db(1000.into()), 7);

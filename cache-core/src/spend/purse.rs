@@ -22,18 +22,18 @@ impl Purse {
     /// Takes all of `amount`, or nothing.
     #[inline]
     pub(super) fn debit(&self, amount: u64) -> bool {
-        self.credit.fetch_update(SeqCst, SeqCst, |credit| credit.checked_sub(amount)).is_ok()
+        self.credit.try_update(SeqCst, SeqCst, |credit| credit.checked_sub(amount)).is_ok()
     }
 
     /// Takes as much of `amount` as there is, and says how much that was.
     pub(super) fn debit_up_to(&self, amount: u64) -> u64 {
         let less = |credit: u64| Some(credit.saturating_sub(amount));
-        self.credit.fetch_update(SeqCst, SeqCst, less).map_or(0, |before| before.min(amount))
+        self.credit.try_update(SeqCst, SeqCst, less).map_or(0, |before| before.min(amount))
     }
 
     /// Adds `amount`, unless the sum would overflow.
     pub(super) fn add(&self, amount: u64) -> bool {
-        self.credit.fetch_update(SeqCst, SeqCst, |credit| credit.checked_add(amount)).is_ok()
+        self.credit.try_update(SeqCst, SeqCst, |credit| credit.checked_add(amount)).is_ok()
     }
 
     pub(super) fn recall(&self) {

@@ -42,7 +42,7 @@ pub(super) struct Count(AtomicU64);
 
 impl Count {
     pub(super) fn add(&self, amount: u64) {
-        let _ = self.0.fetch_update(Relaxed, Relaxed, |sum| Some(sum.saturating_add(amount)));
+        let _ = self.0.try_update(Relaxed, Relaxed, |sum| Some(sum.saturating_add(amount)));
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) fn variant(names: Vec<HeaderName>, request: &HeaderMap) -> Option<Var
 }
 
 fn digest_of(names: &[HeaderName], request: &HeaderMap) -> [u8; 32] {
-    let mut values = SmallVec::<[Option<RawBytes<'_>>; 8]>::new();
+    let mut values = SmallVec::<Option<RawBytes<'_>>, 8>::new();
     for name in names {
         values.extend(request.get_all(name).iter().map(|value| Some(RawBytes(value.as_bytes()))));
         values.push(None);

@@ -7,7 +7,7 @@ use http::header::{AsHeaderName, CACHE_CONTROL};
 
 /// The members of a header's lines. A comma inside quotes does not end one.
 pub(crate) fn list(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
-    let members = |line: &'_ http::HeaderValue| -> smallvec::SmallVec<[std::ops::Range<usize>; 8]> {
+    let members = |line: &'_ http::HeaderValue| -> smallvec::SmallVec<std::ops::Range<usize>, 8> {
         let (mut quoted, mut escaped, mut start, mut ranges) =
             (false, false, 0, smallvec::SmallVec::new());
         for (at, byte) in line.as_bytes().iter().enumerate() {
