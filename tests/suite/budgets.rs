@@ -136,6 +136,16 @@ on_both! {
         }
     }
 
+    async fn what_a_hold_refunds_after_a_recall_is_recalled_too(fleet) {
+        let bank = Bank::with(1000);
+        let [a, b, c] = budgets(fleet, &bank).await;
+        let hold = a.reserve(&1, 900).await.unwrap();
+        assert_eq!(b.spend(&1, 200).await, EXHAUSTED);
+        hold.settle(10);
+        sleep(ms(300)).await;
+        assert_eq!(c.spend(&1, 990).await, Ok(()));
+    }
+
     async fn a_shutdown_gives_everything_back(fleet) {
         let (bank, node) = (Bank::with(10_000), fleet.node().await);
         let credits = node.budget("credits", bank.clone());

@@ -17,7 +17,27 @@ fn retry_after(answer: Result<(), LimitError>) -> Duration {
     retry_after
 }
 
+on_redis! {
+    async fn waiters_under_a_limit_of_zero_ask_redis_once_in_a_period(fleet) {
+        let (node, proxy) = fleet.proxied().await;
+        let rate = node.rate_limiter("partner", 0, ms(200));
+        rate.try_acquire().await.unwrap_err();
+        proxy.take_script_count();
+        rate.acquire(secs(1)).await.unwrap_err();
+        assert!(proxy.take_script_count() < 15);
+    }
+}
+
 on_both! {
+    async fn one_name_with_two_periods_keeps_both_limits(fleet) {
+        let node = fleet.node().await;
+        let (short, long) = (node.rate_limiter("partner", 1, ms(20)), node.rate_limiter("partner", 3, MINUTE));
+        for turn in 0..5 {
+            short.acquire(secs(10)).await.unwrap();
+            assert_eq!(long.try_acquire().await.is_ok(), turn < 3);
+        }
+    }
+
     async fn no_window_admits_more_than_the_limit(fleet) {
         const PERIOD: Duration = ms(300);
         let (rates, start): ([_; 3], _) = (rates(fleet, 20, PERIOD).await, Instant::now());
@@ -99,9 +119,9 @@ on_redis! {
         while start.elapsed() < ms(1200) {
             futures::future::try_join_all((0..50).map(|_| rate.try_acquire())).await.unwrap();
         }
-        assert!(fleet.redis().run::<usize>(&["HSTRLEN", "test:rate/partner", "log"]) <= 8 + 16 * 66);
+        assert!(fleet.redis().run::<usize>(&["HSTRLEN", "test:rate/partner#500000", "log"]) <= 8 + 16 * 66);
         eventually(async || fleet.redis().keys("*rate*").is_empty()).await;
-        fleet.redis().run::<()>(&["SET", "test:rate/partner", "junk"]);
+        fleet.redis().run::<()>(&["SET", "test:rate/partner#500000", "junk"]);
         rate.try_acquire().await.unwrap();
     }
 

@@ -181,6 +181,47 @@ on_redis! {
         comes_to(&b, &[2, 3, 4]).await;
     }
 
+    async fn a_reload_that_cannot_be_published_does_not_undo_a_change(fleet) {
+        let ([set], origin) = (sets(fleet).await, Origin::new(1));
+        set.replace([1]).await.unwrap();
+        origin.hold(1);
+        let _running = schedule(&set, ms(300), &origin);
+        origin.reaches(1).await;
+        set.insert([7]).await.unwrap();
+        fleet.redis_mut().stop();
+        origin.release();
+        sleep(secs(1)).await;
+        assert_eq!(small(&set).await, [1, 7]);
+    }
+
+    async fn a_change_shows_here_while_a_load_restores_what_redis_lost(fleet) {
+        let ([set], origin) = (sets(fleet).await, Origin::new(1));
+        let _running = schedule(&set, 60 * MINUTE, &origin);
+        comes_to(&set, &[1]).await;
+        origin.hold(1);
+        fleet.redis_mut().stop();
+        fleet.redis_mut().restart();
+        origin.reaches(2).await;
+        set.insert([7]).await.unwrap();
+        assert_eq!(small(&set).await, [1, 7]);
+        origin.release();
+        let [late] = sets(fleet).await;
+        eventually(async || late.contains(&7).await == Ok(true)).await;
+    }
+
+    async fn a_schedule_loads_after_a_clear_whose_notice_it_missed(fleet) {
+        let (([other], (node, proxy)), origin) = ((sets(fleet).await, fleet.proxied().await), Origin::new(1));
+        let set = node.preloaded_set("blocked");
+        let _running = schedule(&set, 60 * MINUTE, &origin);
+        comes_to(&other, &[1]).await;
+        proxy.isolate();
+        eventually(async || !node.health().subscribed).await;
+        origin.set(2);
+        other.clear().await.unwrap();
+        proxy.heal();
+        comes_to(&other, &[2]).await;
+    }
+
     async fn changes_survive_a_restart_from_an_older_file_and_a_flush(fleet) {
         let [a, b] = sets(fleet).await;
         a.replace([1]).await.unwrap();

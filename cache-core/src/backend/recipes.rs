@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Backend, Console};
-use crate::rate::RateReport;
-use crate::{Balances, Budget, BudgetKey, BudgetReport, Limiter, RateLimiter};
+use super::Backend;
+use crate::{Balances, Budget, BudgetKey, Limiter, RateLimiter};
 
 impl Backend {
     /// The limit of this name, which lets `max` callers in the fleet work at a time.
@@ -14,7 +13,7 @@ impl Backend {
     }
 
     /// The rate of this name, which admits `limit` callers in the fleet in any window of `period`.
-    /// It is apart from a concurrency limit of the same name.
+    /// It is apart from a concurrency limit of the same name, and from a rate with another period.
     pub fn rate_limiter(&self, name: &str, limit: u32, period: Duration) -> RateLimiter {
         self.registry().note_use(name);
         RateLimiter::new(&self.0.rates, name, limit, period)
@@ -26,17 +25,5 @@ impl Backend {
         self.registry().note_use(name);
         self.hub().keep_house();
         Budget::new(&self.0.budgets, self.hub(), name, balances)
-    }
-}
-
-impl Console {
-    /// The rates, by name.
-    pub fn rates(&self) -> Vec<RateReport> {
-        self.0.0.rates.reports()
-    }
-
-    /// The budgets, by name.
-    pub fn budgets(&self) -> Vec<BudgetReport> {
-        self.0.0.budgets.reports()
     }
 }

@@ -203,6 +203,10 @@ impl<V: Value> Build<V> {
                 *self.preload.overtaken.lock() = Some((self.clears, value))
             }
             Err(Error::Superseded) => {}
+            // Only Redis knows the changes that were made during the load.
+            Err(Error::Redis(error)) if self.preload.follows_log() => {
+                tracing::warn!(cache = &*self.preload.name, %error, "a reload is not published");
+            }
             Err(error) => {
                 let cache = &*self.preload.name;
                 if !matches!(error, Error::Value(_)) {

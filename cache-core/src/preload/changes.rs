@@ -105,13 +105,25 @@ impl<V: Value> Preload<V> {
                 self.advance(self.changed_by(&held, vec![change], after).await?)
             }
             Some(held) if held.position >= after => {}
-            _ => self.fetch_changes(store).await?,
+            _ => {
+                self.fetch_changes(store).await?;
+                // Redis has the change for the load that is running, but no snapshot to give.
+                if let Some(held) = self.current().filter(|_| self.is_lost()) {
+                    self.advance(self.changed_by(&held, vec![change], held.position).await?);
+                    self.note_loss();
+                }
+            }
         }
         drop(syncing);
         if let Some(held) = self.current().filter(|held| self.has_long_log(held)) {
             store.remote.spawn(self.clone().republish(held));
         }
         Ok(())
+    }
+
+    /// Whether this node has a set from Redis, which changes as its log there does.
+    pub(super) fn follows_log(&self) -> bool {
+        self.format.changes.is_some() && self.current().is_some_and(|held| held.slot.is_some())
     }
 
     /// Whether the log should be merged into a new snapshot. Every node fetches that, so the log

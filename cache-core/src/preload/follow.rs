@@ -148,7 +148,7 @@ impl<V: Value> Preload<V> {
     }
 
     /// Redis has no snapshot. If this node has, the next caller who can loads it anew.
-    fn note_loss(&self) {
+    pub(super) fn note_loss(&self) {
         let is_lost = self.current.load().is_some();
         self.state.lock().is_lost = is_lost;
         if is_lost && self.may_rebuild() {

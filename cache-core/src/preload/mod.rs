@@ -248,9 +248,7 @@ impl<V: Value> Preload<V> {
         drop(state);
         if old.is_some() || arrived.is_some() {
             self.hub.node.kill(&Target::Preload(self.name.clone()));
-        }
-        if arrived.is_some() {
-            drop(self.overtaken.lock().take());
+            drop(arrived.and_then(|_| self.overtaken.lock().take()));
             self.changed.notify_waiters();
         }
         // Freeing millions of elements takes a while. A change leaves them in use.

@@ -102,8 +102,9 @@ impl RateLimiter {
     }
 
     fn of_tally(rates: &Arc<Rates>, tally: Arc<Tally>, terms: Terms) -> Self {
-        let key =
-            check_duration(&cache_options::RATE_PERIOD, terms.period).map(|()| tally.key.clone());
+        // Admissions are forgotten by the period, so two periods cannot share their record.
+        let key = check_duration(&cache_options::RATE_PERIOD, terms.period)
+            .map(|()| format!("{}#{}", tally.key, terms.period.as_micros()).into());
         Self { rates: rates.clone(), key: key.map_err(Error::Config), tally, terms, fallback: None }
     }
 

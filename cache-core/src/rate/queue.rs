@@ -158,7 +158,10 @@ impl Sender {
                 }
                 !queue.waiters.is_empty()
             });
-            let promised_ahead = if self.id.in_fleet { HORIZON } else { Duration::ZERO };
+            // Under a limit of zero Redis promises nothing, however long the callers can wait.
+            let is_closed = grant.admitted == 0 && grant.room_in <= demand.patience;
+            let promised_ahead =
+                if self.id.in_fleet && !is_closed { HORIZON } else { Duration::ZERO };
             let pause = grant.room_in.saturating_sub(promised_ahead).min(HORIZON);
             if has_waiters && !pause.is_zero() {
                 clock.sleep_until(received + pause).await;

@@ -48,7 +48,7 @@ pub struct RateReport {
 }
 
 pub(super) struct Tally {
-    /// Its key in Redis, and among the windows.
+    /// How its keys start, in Redis and among the windows.
     pub(super) key: Arc<str>,
     /// Those of the latest handle.
     terms: Mutex<Terms>,

@@ -1,6 +1,7 @@
 //! One key of a budget on this node: its credit, and the callers who wait for more.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -121,7 +122,7 @@ impl<K: BudgetKey, B: Balances<K>> Account<K, B> {
     pub(super) fn deposit(self: &Arc<Self>, amount: u64) {
         let state = self.state.lock();
         let is_added = amount == 0 || !state.is_closed && self.purse.add(amount);
-        if is_added && !state.waiters.is_empty() {
+        if is_added && (!state.waiters.is_empty() || self.purse.claim.load(SeqCst) == 0) {
             self.purse.bell.notify_one();
         }
         drop(state);

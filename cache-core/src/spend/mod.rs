@@ -62,7 +62,7 @@ impl<K: Clone + Eq + Hash + Serialize + Send + Sync + 'static> BudgetKey for K {
 /// ```
 ///
 /// The node takes credit in blocks of at most a second of its spending, and a sixteenth of what is
-/// left. A crash can lose that much. What is idle goes back within two seconds, and at
+/// left. A crash can lose that much, and what holds have or have just refunded. What is idle goes back within two seconds, and at
 /// [`shutdown`](crate::Backend::shutdown). Make a budget once, and clone it: that is cheap.
 pub struct Budget<K: BudgetKey, B: Balances<K>> {
     accounts: Arc<Accounts<K, B>>,

@@ -47,6 +47,10 @@ impl<K: BudgetKey, B: Balances<K>> Teller<K, B> {
                 self.give_back(u64::MAX).await;
                 self.holder.release();
             }
+            if purse.credit() > 0 {
+                // A hold can be refunded after a recall, and the next recall must find that credit.
+                self.holder.claim().await;
+            }
             if self.clock.now() >= self.next_tick {
                 self.tick().await;
             }
