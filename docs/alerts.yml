@@ -26,7 +26,7 @@ groups:
           description: Its copies may be stale for up to local_ttl.
 
       - alert: CacheInvalidationsAreStuck
-        expr: min_over_time(cache_invalidations_pending[2m]) > 0
+        expr: min_over_time(cache_invalidations_retrying[2m]) > 0
         for: 3m
         labels: { severity: critical }
         annotations:

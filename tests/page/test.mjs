@@ -214,7 +214,7 @@ await step('a limit for a stray key is not called a success', async () => {
   await partner.getByLabel('Limit').fill('5')
   await press('Set', partner)
   await confirm('Set', 'partner for the key 7')
-  await sees('No effect.', outcome)
+  await sees('No match.', outcome)
   await partner.getByLabel('Key').fill('')
   await sees('Keys that an operator has set: 7', partner)
   assert.match(nodes.map(node => node.log).join(), /action="set-limit".*Some\("7"\).*outcome="nothing_matched"/)

@@ -187,3 +187,15 @@ fn the_file_in_the_docs_is_valid() {
     let example = docs.split("```toml").nth(1).unwrap().split("```").next().unwrap();
     Routes::from_file(File::new(example).path()).unwrap();
 }
+
+#[tokio::test]
+async fn verify_can_be_turned_on_in_the_file() {
+    let file = File::new("[caches.\"shop::user\"]\nverify = 1.0");
+    let (backend, origin) = (Backend::from_file(file.path()).await.unwrap(), Origin::new(1));
+    let read_twice = async {
+        user(&origin).await.unwrap();
+        user(&origin).await.unwrap();
+        user_cache().stats().verified
+    };
+    assert_eq!((backend.scope(read_twice).await, origin.loads()), (1, 2));
+}

@@ -26,6 +26,17 @@ async fn enqueue(
 }
 
 on_both! {
+    async fn an_operator_with_the_wrong_size_hands_out_no_permit_too_many(fleet) {
+        let ([a, b], [operator]) = (limiters(fleet, 1).await, limiters(fleet, 50).await);
+        let held = a.try_acquire().await.unwrap();
+        let (first, _second) = (enqueue(&b).await, enqueue(&b).await);
+        operator.reset_limit().await.unwrap();
+        assert!(operator.revoke(held.id()).await.unwrap());
+        let _permit = promptly(first).await.unwrap().unwrap();
+        let usage = a.usage().await.unwrap();
+        assert_eq!((usage.in_use, usage.queued), (1, 1));
+    }
+
     async fn a_released_permit_can_be_taken_by_another_node_at_once(fleet) {
         let limiters: [_; 2] = limiters(fleet, 1).await;
         for turn in 0..100 {

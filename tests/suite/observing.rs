@@ -126,7 +126,7 @@ on_redis! {
         cache_core::flush_metrics();
         let text = metrics.render();
         // Other tests' backends count towards these too.
-        for name in ["cache_redis_breaker_open ", "cache_invalidations_pending ", "cache_redis_duration_seconds_count "] {
+        for name in ["cache_redis_breaker_open ", "cache_invalidations_pending ", "cache_invalidations_retrying ", "cache_redis_duration_seconds_count "] {
             assert_ne!(text.lines().find_map(|line| line.strip_prefix(name)).unwrap(), "0", "{name}");
         }
         assert!(!text.contains("secret"));

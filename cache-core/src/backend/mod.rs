@@ -79,6 +79,8 @@ pub struct Health {
     pub subscribed: bool,
     /// How many invalidations Redis has yet to confirm.
     pub pending_invalidations: usize,
+    /// How many of those have failed, and are being retried.
+    pub retried_invalidations: usize,
     /// The feeds of database changes that run on this node.
     pub feeds: Vec<FeedHealth>,
 }
@@ -139,9 +141,12 @@ impl Backend {
         }));
         backend.carry(&current::SCOPED);
         let (weak, member) = (WeakBackend::new(&backend), backend.member().clone());
+        let rates = Arc::downgrade(&backend.0.rates);
         hub.chores.get_or_init(|| {
             Box::new(move |has_swept| {
                 member.do_chores();
+                // A rate can outlive every handle to its backend.
+                rates.upgrade().filter(|_| has_swept).iter().for_each(|rates| rates.sweep());
                 weak.upgrade().iter().for_each(|backend| backend.do_chores(has_swept))
             })
         });
@@ -156,7 +161,6 @@ impl Backend {
     fn do_chores(&self, has_swept: bool) {
         if has_swept {
             self.registry().sweep();
-            self.0.rates.sweep();
             self.0.budgets.sweep();
         }
         #[cfg(feature = "metrics")]
@@ -208,6 +212,7 @@ impl Backend {
             outage: remote.and_then(|remote| remote.link.outage()),
             subscribed: remote.is_some_and(Remote::is_subscribed),
             pending_invalidations: remote.map_or(0, |remote| remote.outbox.len()),
+            retried_invalidations: remote.map_or(0, |remote| remote.outbox.retrying()),
             feeds: self.hub().feeds.health(),
         }
     }

@@ -44,7 +44,7 @@ impl Engine {
     /// Finds the copies that have a key which is sought, or that depend on such a key or tag.
     pub(super) fn find_copies(&self, question: &Question, matches: &mut Matches) {
         let now = self.node.clock.now();
-        for address in question.keys.iter().filter(|_| question.covers(&self.name)) {
+        for address in &self.addresses_sought(question) {
             let guard = self.table.guard();
             let keys = self.table.keys_at(&self.state.lock().order, address, &guard);
             for key in keys {
@@ -68,6 +68,23 @@ impl Engine {
                 matches.add(subject, || self.entry_of(&key(), copy, now));
             }
         });
+    }
+
+    /// The question's keys, and the long keys here whose digests are among them.
+    fn addresses_sought(&self, question: &Question) -> Vec<Key> {
+        let mut addresses =
+            if question.covers(&self.name) { question.keys.clone() } else { Vec::new() };
+        if addresses.iter().any(Key::is_digest) {
+            self.table.for_each(|key, _| {
+                let address = key().address();
+                if !addresses.contains(&address)
+                    && question.keys.iter().any(|sought| sought.stands_for(&address))
+                {
+                    addresses.push(address);
+                }
+            });
+        }
+        addresses
     }
 
     fn entry_of(&self, key: &Key, copy: &LocalCopy, now: Instant) -> Entry {

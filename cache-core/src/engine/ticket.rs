@@ -122,6 +122,11 @@ impl Ticket {
         if let Role::Verify(check) = &self.role { Some(&check.hit) } else { None }
     }
 
+    /// Whether its result is only to be compared with a hit, for `verify`.
+    pub fn is_check(&self) -> bool {
+        self.checked().is_some()
+    }
+
     pub(super) fn report_to(&mut self, watch: Box<Watch>) {
         self.watch = Some(watch);
     }

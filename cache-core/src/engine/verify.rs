@@ -100,7 +100,7 @@ impl Check {
                 check.engine.stats.bump(Count::Diverged);
                 tracing::warn!(
                     cache = &*check.engine.name,
-                    key = %check.key.address(),
+                    key = %check.key.full_text(),
                     age = ?check.hit.age,
                     "a cached value differed from the origin's, and nothing had invalidated it"
                 );

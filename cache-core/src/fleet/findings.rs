@@ -34,7 +34,9 @@ impl Question {
                 let (text, _) = self.tags.iter().find(|(_, sought)| sought == tag)?;
                 Some(Subject::Tag(text.clone()))
             }
-            Target::Entry(cache, key) if self.keys.contains(key) && self.covers(cache) => {
+            Target::Entry(cache, key)
+                if self.covers(cache) && self.keys.iter().any(|sought| sought.stands_for(key)) =>
+            {
                 Some(Subject::Key { cache: cache.to_string(), key: key.full_text() })
             }
             _ => None,

@@ -29,6 +29,16 @@ impl Key {
         text
     }
 
+    /// Whether this is a digest, which is how Redis names a long key.
+    pub(crate) fn is_digest(&self) -> bool {
+        self.address_words().first().is_some_and(|header| *header as u8 == kind::DIGEST)
+    }
+
+    /// Whether this is the address `other`, or the digest that Redis has for it.
+    pub(crate) fn stands_for(&self, other: &Self) -> bool {
+        self == other || self.is_digest() && self.to_string() == other.to_string()
+    }
+
     /// Appends a text that no other key has.
     pub(crate) fn write_text(&self, out: &mut String) {
         let start = out.len();

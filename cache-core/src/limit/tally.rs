@@ -1,6 +1,6 @@
 //! What this node has done with each limit, for metrics and for operators.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -82,16 +82,18 @@ impl Drop for Counted {
     }
 }
 
+impl Ledgers {
+    /// The limits that this node has claims on, each with the terms of one.
+    fn visit(&self, mut visit: impl FnMut(&str, Terms)) {
+        self.local.visit(&mut visit);
+        self.fleet.iter().for_each(|fleet| fleet.visit(&mut visit));
+    }
+}
+
 impl Limiter {
     pub(crate) fn of_tally(ledgers: &Arc<Ledgers>, tally: &Arc<Tally>) -> Self {
         let terms = *tally.terms.lock();
         Self::new(ledgers, tally.clone(), terms)
-    }
-
-    /// The limits that this node has claims on, each with the terms of one.
-    fn in_use_here(&self, mut visit: impl FnMut(&str, Terms)) {
-        self.ledgers.local.visit(&mut visit);
-        self.ledgers.fleet.iter().for_each(|fleet| fleet.visit(&mut visit));
     }
 
     fn key_text<'a>(&self, limit: &'a str) -> Option<&'a str> {
@@ -100,26 +102,26 @@ impl Limiter {
 
     /// This node's limits, sorted by name.
     pub(crate) fn reports(ledgers: &Arc<Ledgers>) -> Vec<(LimitReport, LimitTerms)> {
+        let mut in_use = HashMap::<String, BTreeMap<String, Terms>>::new();
+        ledgers.visit(|limit, terms| {
+            if let Some((limit, key)) = limit.split_once('#') {
+                let by_key = in_use.entry(limit.into()).or_default();
+                if by_key.len() < MAX_KEYS {
+                    by_key.insert(key.into(), terms);
+                }
+            }
+        });
         let mut reports = Vec::new();
         for tally in ledgers.tallies.all() {
             let [held, queued, refused] =
                 [&tally.held, &tally.queued, &tally.refused].map(|count| count.load(Relaxed));
-            let terms = Self::of_tally(ledgers, &tally).terms_in_use();
-            let (name, keys) = (tally.name.to_string(), terms.by_key.keys().cloned().collect());
+            let by_key = in_use.remove(&*tally.key).unwrap_or_default();
+            let (name, keys) = (tally.name.to_string(), by_key.keys().cloned().collect());
+            let terms = LimitTerms { latest: *tally.terms.lock(), by_key };
             reports.push((LimitReport { name, held, queued, refused, keys }, terms));
         }
         reports.sort_unstable_by(|(a, _), (b, _)| a.name.cmp(&b.name));
         reports
-    }
-
-    fn terms_in_use(&self) -> LimitTerms {
-        let mut by_key = BTreeMap::new();
-        self.in_use_here(|limit, terms| {
-            if let Some(key) = self.key_text(limit).filter(|_| by_key.len() < MAX_KEYS) {
-                by_key.insert(key.to_owned(), terms);
-            }
-        });
-        LimitTerms { latest: self.terms, by_key }
     }
 
     /// A limit that only other nodes have used. It does not become one of this node's.
@@ -134,7 +136,7 @@ impl Limiter {
         let parsed = text.parse().map(|key: Key| key.to_string());
         let text = parsed.as_deref().unwrap_or(text);
         let mut terms = None;
-        self.in_use_here(|limit, its| {
+        self.ledgers.visit(|limit, its| {
             if self.key_text(limit) == Some(text) {
                 terms = Some(its);
             }

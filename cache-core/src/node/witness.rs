@@ -50,7 +50,7 @@ impl Witness {
     /// How an operator sees it. The tag of a whole cache comes with each of its entries, and is left out.
     pub(crate) fn describe(&self) -> Option<String> {
         let text = |key: &crate::key::Key| {
-            if *key == crate::key::Key::any() { "*".into() } else { key.to_string() }
+            if *key == crate::key::Key::any() { "*".into() } else { key.full_text() }
         };
         match &self.tag.target {
             Target::Entry(cache, key) => Some(format!("{cache}#{}", text(key))),

@@ -203,6 +203,11 @@ impl Outbox {
         self.len.load(SeqCst)
     }
 
+    /// How many have failed at least once.
+    pub(crate) fn retrying(&self) -> usize {
+        self.state.lock().retrying.len()
+    }
+
     /// Whether an invalidation of any of these is pending.
     pub(crate) fn covers(&self, targets: impl IntoIterator<Item = Target>) -> bool {
         self.len() > 0 && {

@@ -34,6 +34,7 @@ type Output<X> = Result<<X as Exchange>::Response, <X as Exchange>::Error>;
 pub(crate) struct Turn<V> {
     pub(crate) is_pass: bool,
     pub(crate) is_refresh: bool,
+    pub(crate) is_check: bool,
     pub(crate) is_uncached: bool,
     pub(crate) expired: Option<Hit<V>>,
 }
@@ -101,6 +102,7 @@ async fn settle<X: Exchange>(
     let turn = Turn {
         is_pass: passed,
         is_refresh: ticket.is_refresh(),
+        is_check: ticket.is_check(),
         is_uncached: ticket.is_uncached(),
         expired,
     };

@@ -273,7 +273,7 @@ where
                 declined()
             }
         };
-        let (response, loaded) = grpc.rules.buffer(turn.is_pass, response, judge).await;
+        let (response, loaded) = grpc.rules.buffer(&turn, response, judge).await;
         (Ok(response), loaded)
     }
 }

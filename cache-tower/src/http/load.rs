@@ -42,7 +42,7 @@ where
 
     async fn load(
         self,
-        turn: Turn<CachedResponse>,
+        mut turn: Turn<CachedResponse>,
     ) -> (Result<Self::Response, S::Error>, Loaded<CachedResponse>) {
         let Self { bound, inner, request: (head, body), headers, caller } = self;
         let mut request = Request::from_parts(head, body);
@@ -55,7 +55,7 @@ where
             }
         }
         let expired =
-            turn.expired.filter(|hit| vary::Search::default().suits(&hit.value, &headers));
+            turn.expired.take().filter(|hit| vary::Search::default().suits(&hit.value, &headers));
         let may_stand_in = expired.as_ref().is_some_and(rfc::may_serve);
         let revalidating = expired
             .map(|hit| hit.value)
@@ -95,7 +95,7 @@ where
                         let keep = |head: &Parts, body, trailers: Option<_>| {
                             judge.keep(terms, head, body, trailers.as_ref())
                         };
-                        http.rules.buffer(turn.is_pass, response, keep).await
+                        http.rules.buffer(&turn, response, keep).await
                     }
                     None if is_fault => (response.map(CacheBody::untouched), Loaded::Failed),
                     None if status == StatusCode::NOT_MODIFIED => {

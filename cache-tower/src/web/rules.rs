@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::extensions::KeptExtension;
 use super::{Buffered, CacheBody, CachedResponse, End, Payload, list};
-use crate::cache::{Loaded, Protocol};
+use crate::cache::{Loaded, Protocol, Turn};
 use crate::{Audience, StrategyLayer};
 
 type TagsFrom = Arc<dyn Fn(&Parts) -> Vec<String> + Send + Sync>;
@@ -144,7 +144,7 @@ impl Rules {
     /// Reads a response's body, and has `judge` say what it is worth if it comes whole.
     pub(crate) async fn buffer<B: Payload>(
         &self,
-        is_pass: bool,
+        turn: &Turn<CachedResponse>,
         response: Response<B>,
         judge: impl FnOnce(&http::response::Parts, Bytes, Option<HeaderMap>) -> Loaded<CachedResponse>,
     ) -> (Response<CacheBody<B>>, Loaded<CachedResponse>) {
@@ -157,7 +157,7 @@ impl Rules {
             return (Response::from_parts(head, CacheBody::untouched(body)), Loaded::Declined);
         }
         // A pass is never kept, so it is looked at only if that costs no time.
-        let max_time = if is_pass {
+        let max_time = if turn.is_pass {
             Duration::ZERO
         } else {
             self.time_for(length.is_some() || body.size_hint().exact().is_some())
@@ -169,7 +169,9 @@ impl Rules {
             }
             End::Whole(_, Some(trailers)) if trailers.contains_key(SET_COOKIE) => Loaded::Declined,
             End::Whole(data, trailers) => judge(&head, data, trailers),
-            End::TooSlow if is_pass => Loaded::Ignored,
+            End::TooSlow if turn.is_pass => Loaded::Ignored,
+            // A slow body is no proof that the entry is wrong.
+            End::TooSlow if turn.is_check => Loaded::Withheld,
             End::TooSlow | End::TooLarge => Loaded::Declined,
             End::Broken => Loaded::Failed,
         };

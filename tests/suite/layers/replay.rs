@@ -42,6 +42,24 @@ async fn a_body_that_fails_is_an_error_and_is_not_kept() {
 }
 
 #[tokio::test]
+async fn a_slow_body_does_not_make_verify_drop_the_entry() {
+    let handler = Runs::default().handler(async |run, _| {
+        Body::from_stream(futures::stream::once(async move {
+            tokio::time::sleep(ms(if run == 1 { 0 } else { 400 })).await;
+            Ok::<_, std::io::Error>("same")
+        }))
+    });
+    let backend = cache_core::Backend::memory();
+    let layer = public().name("slow").backend(backend.clone()).policy(|policy| policy.verify(1.0));
+    let site = Site::of(handler.layer(layer)).await;
+    for _ in 0..2 {
+        assert_eq!(site.get("/").await.text(), "same");
+    }
+    let stats = cache_core::adapter::Console(backend).caches().remove(0).stats;
+    assert_eq!((stats.loads, stats.verified, stats.entries), (2, 0, 1));
+}
+
+#[tokio::test]
 async fn a_body_past_max_body_arrives_whole_and_uncached() {
     let frame = |n: u8| vec![n; 300_000];
     let whole: Vec<u8> = (0..8).flat_map(frame).collect();

@@ -83,11 +83,10 @@ impl Console {
         let mut looks = Vec::new();
         for cache in &caches {
             for key in &question.keys {
-                let subject = Subject::Key { cache: cache.clone(), key: key.full_text() };
-                let is_itself =
-                    |entry: &Entry| entry.cache == *cache && entry.key == key.full_text();
-                let known = matches.by_subject.get(&subject);
-                if !known.is_some_and(|known| known.entries.iter().any(is_itself)) {
+                let is_itself = |entry: &Entry| {
+                    entry.cache == *cache && entry.key.parse().is_ok_and(|its| key.stands_for(&its))
+                };
+                if !matches.by_subject.values().any(|known| known.entries.iter().any(is_itself)) {
                     looks.push(self.look_in_redis(remote, cache, key));
                 }
             }

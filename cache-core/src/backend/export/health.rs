@@ -35,13 +35,16 @@ fn export_feed(feed: &FeedHealth) {
 
 fn export_redis(healths: &[Health]) {
     type Reading = fn(&Health) -> usize;
-    const GAUGES: [(&str, &str, Reading); 3] = [
+    const GAUGES: [(&str, &str, Reading); 4] = [
         ("cache_redis_breaker_open", "1 while Redis counts as down", |health| {
             health.outage.is_some().into()
         }),
         ("cache_redis_subscribed", "1 while notices are heard", |health| health.subscribed.into()),
         ("cache_invalidations_pending", "Invalidations that Redis has not confirmed", |health| {
             health.pending_invalidations
+        }),
+        ("cache_invalidations_retrying", "Those that have failed, and are retried", |health| {
+            health.retried_invalidations
         }),
     ];
     describe_histogram!(REDIS_SECONDS, metrics::Unit::Seconds, "How long a request to Redis took");

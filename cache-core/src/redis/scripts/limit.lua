@@ -115,9 +115,17 @@ for n, i in ipairs(asking) do
   end
 end
 
--- A mere look hands out nothing, since whoever looks may not know the limit in the code.
-while queued > 0 and held < max and ops ~= '' and ops ~= 'l' do
-  local claim = string.sub(redis.call('ZRANGEBYSCORE', key, QUEUE, '(+inf', 'LIMIT', 0, 1)[1], 2)
+local function first_waiter()
+  return string.sub(redis.call('ZRANGEBYSCORE', key, QUEUE, '(+inf', 'LIMIT', 0, 1)[1], 2)
+end
+
+-- An operator may not know the limit in the code, and so hands out nothing by it. The first waiter does know.
+local knows_limit = string.find(ops, '[twnxys]')
+if queued > 0 and not knows_limit and string.find(ops, '[rc]') then
+  tell(first_waiter())
+end
+while queued > 0 and held < max and knows_limit do
+  local claim = first_waiter()
   local ends = redis.call('ZSCORE', key, 'w' .. claim) or WAITS
   redis.call('ZADD', key, ends - WAITS, 'h' .. claim)
   redis.call('ZREM', key, 'w' .. claim, 'q' .. claim)

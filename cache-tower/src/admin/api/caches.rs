@@ -95,7 +95,10 @@ pub(super) async fn reload(
             })?;
             return Ok(Effect::done(format!("Reloaded {cache}.")));
         }
-        if stays_empty(&console, &cache).await {
+        let fleet = console.fleet().await;
+        if !fleet.nodes.iter().flat_map(|node| &node.caches).any(|known| known.name == cache) {
+            return Err(Problem::not_in_fleet(&cache));
+        } else if stays_empty(&console, &cache).await {
             let message = format!(
                 "No node knows how to load {cache}. Give it `reload_every`, or `Admin::reloader`."
             );

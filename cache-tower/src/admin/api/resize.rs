@@ -101,12 +101,10 @@ async fn set(
         Some(_) if found.is_idle => Effect::nothing(format!(
             "Nobody is using {title} now. Its limit is set to {max} for when somebody does."
         )),
-        None if found.is_idle
-            && kind == LimitKind::Concurrency
-            && has_keys(&console, &limit).await =>
-        {
+        // A rate's keys are not reported, so any rate may have some.
+        None if found.is_idle && (kind == LimitKind::Rate || has_keys(&console, &limit).await) => {
             Effect::nothing(format!(
-                "Nobody is using {title} without a key. That limit is set to {max}, but each key \
+                "Nobody is using {title} without a key. That limit is set to {max}, but any key \
                  has a limit of its own, which has not changed."
             ))
         }

@@ -87,10 +87,15 @@ pub(super) async fn invalidate(
     act("invalidate", request, async move |OneKey { cache, key }| {
         Problem::check_length(&key)?;
         let findings = console.search(&[], std::slice::from_ref(&key), Some(&cache)).await;
-        console
-            .invalidate(&cache, Some(&key))
-            .await
-            .ok_or_else(|| Problem::not_in_fleet(&cache))??;
+        // Nodes know a long key by its whole text, and Redis by its digest.
+        let found = findings.matches.keys().filter_map(|subject| match subject {
+            Subject::Key { key, .. } => Some(key.clone()),
+            Subject::Tag(_) => None,
+        });
+        for text in found.chain([Console::usual_spelling(&key)]).collect::<BTreeSet<_>>() {
+            let outcome = console.invalidate(&cache, Some(&text)).await;
+            outcome.ok_or_else(|| Problem::not_in_fleet(&cache))??;
+        }
         Ok(effect(&findings, &format!("the key {} of {cache}", key.trim())))
     })
     .await

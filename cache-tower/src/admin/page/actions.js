@@ -2,7 +2,7 @@
 
 const OUTCOMES = {
   done: ['Done.', 'good'],
-  nothing_matched: ['No effect.', 'warn'],
+  nothing_matched: ['No match.', 'warn'],
   unknown: ['Not confirmed.', 'warn'],
   failed: ['Not done.', 'bad'],
   waiting: ['Sent.', 'dim']

@@ -53,6 +53,12 @@ function drop (match) {
   })
 }
 
+// Preloaded data is named by neither a key nor a tag, so no search finds it.
+function showDependencies (texts) {
+  const { sought = [], preloaded = [] } = Object.groupBy(texts, text => /#|^tag /.test(text) ? 'sought' : 'preloaded')
+  return texts.length ? [chips(sought, searchFor), preloaded.map(name => h('code.block', name))] : h('span.dim', 'nothing')
+}
+
 function showMatch (match) {
   const { entries, count: total } = match
   const row = entry => [
@@ -60,7 +66,7 @@ function showMatch (match) {
     entry.nodes.length ? entry.nodes.map(nodeName).join(', ') : entry.unverified ? 'Redis, unless it was invalidated' : 'Redis',
     duration(entry.age_seconds),
     entry.fresh_seconds === 0 ? h('span.warn', 'stale') : duration(entry.fresh_seconds),
-    entry.depends_on.length ? chips(entry.depends_on, searchFor) : h('span.dim', 'nothing')
+    showDependencies(entry.depends_on)
   ]
   const size = total > entries.length ? `at least ${plural(total, 'entry', 'entries')}, ${entries.length} shown` : plural(total, 'entry', 'entries')
   return h('div.match',

@@ -88,6 +88,10 @@ on_both! {
         assert_eq!(site.ask("rate?limit=partner&key=7").await["fleet"]["usage"]["is_overridden"], true);
         assert_eq!(site.outcome("reset-rate", json!({ "limit": "partner" })).await, "done");
         assert_eq!(rate.usage().await.unwrap().limit, 1);
+        let by_key = there.rate_limiter("tenants", 1, MINUTE).for_key(7);
+        by_key.try_acquire().await.unwrap();
+        site.fleet_when(|fleet| items(&fleet["rates"]).len() == 2).await;
+        assert_eq!(site.outcome("set-rate", json!({ "limit": "tenants", "max": 0 })).await, "nothing_matched");
         // Looking at a rate does not make it one of this node's.
         assert_eq!(items(&site.ask("overview").await["fleet"]["rates"][0]["nodes"]).len(), 1);
     }

@@ -159,3 +159,19 @@ on_redis! {
         assert!(outcome == "done" && message.contains("Not every node"), "{message}");
     }
 }
+
+on_redis! {
+    async fn a_long_key_is_found_and_dropped_by_the_digest_that_redis_has(fleet) {
+        let (site, node) = (operator(&fleet.node().await).await, fleet.node().await);
+        let (cache, key) = (node.cache::<String, u64>("long", Policy::ttl(MINUTE)), "a".repeat(200));
+        cache.get_or_load(&key, async || Ok::<_, ()>(1)).await.unwrap();
+        site.fleet_when(|fleet| items(&fleet["caches"]).len() == 1).await;
+
+        let name = fleet.redis().keys("test:cache/long#*").remove(0);
+        let digest = name.split_once('#').unwrap().1;
+        assert!(digest.starts_with('~'));
+        assert_eq!(site.find(digest).await, [format!("long#'{key}'")]);
+        assert_eq!(site.outcome("invalidate", json!({ "cache": "long", "key": digest })).await, "done");
+        eventually(async || cache.inspect(&key).await.unwrap().tier.is_none()).await;
+    }
+}
