@@ -26,12 +26,14 @@ pub fn on_redis(make: impl FnOnce(&RedisServer) -> Row) -> Row {
     make(&redis).holding(redis)
 }
 
-pub fn plain(url: &str) -> MultiplexedConnection {
+pub fn client(url: &str) -> redis::Client {
     let info = redis::IntoConnectionInfo::into_connection_info(url).unwrap();
-    let client = redis::Client::open(
-        info.set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true)),
-    );
-    block_on(client.unwrap().get_multiplexed_async_connection()).unwrap()
+    let settings = redis::io::tcp::TcpSettings::default().set_nodelay(true);
+    redis::Client::open(info.set_tcp_settings(settings)).unwrap()
+}
+
+pub fn plain(url: &str) -> MultiplexedConnection {
+    block_on(client(url).get_multiplexed_async_connection()).unwrap()
 }
 
 type Shared = Arc<amalgam::Cache<String>>;

@@ -168,6 +168,8 @@ fn router(wrap: impl FnOnce(MethodRouter) -> MethodRouter) -> Router {
     Router::new().route("/products0/{id}", wrap(handler)).with_state(())
 }
 
+fn as_anyone(_: &mut Request<Body>) {}
+
 fn as_user(request: &mut Request<Body>) {
     let token = const { HeaderValue::from_static("Bearer 0123456789abcdef0123456789abcdef") };
     request.headers_mut().insert(header::AUTHORIZATION, token);
@@ -205,7 +207,7 @@ fn miss_rows(table: &mut Table) {
     table.add("HTTP miss in a `Router`, in the process", || {
         let request = |n| Request::get(format!("/products0/{n}")).body(Body::empty()).unwrap();
         let ours = cache(Audience::Public).backend(Backend::memory());
-        let theirs = cached_1::TimedSizedCache::with_size_and_lifespan(40_000, HOUR);
+        let theirs = cached_1::LruTtlCache::with_size_and_ttl(40_000, HOUR);
         let theirs = axum_response_cache::CacheLayer::with(theirs);
         Row::ours(misses(router(|route| route.layer(ours)), request))
             .peer("axum-response-cache", misses(router(|route| route.layer(theirs)), request))
@@ -230,15 +232,18 @@ pub fn rows(table: &mut Table) {
     table.add("HTTP hit in a `Router`, with a parameter and a query", || {
         let theirs = axum_response_cache::CacheLayer::with_lifespan(HOUR);
         let bare = get(|| respond(Body::from(Bytes::from_static(&[b'x'; 1024])), headers()));
-        Row::ours(client.time(public("router"), |_| {}))
-            .peer("axum-response-cache", client.time(router(|route| route.layer(theirs)), |_| {}))
-            .limit("static handler", client.time(router(|_| bare), |_| {}))
+        Row::ours(client.time(public("router"), as_anyone))
+            .peer(
+                "axum-response-cache",
+                client.time(router(|route| route.layer(theirs)), as_anyone),
+            )
+            .limit("static handler", client.time(router(|_| bare), as_anyone))
             .must(Target::Peers(1.1))
     });
     table.add("HTTP hit in a `Router`, for each user", || {
         let each = cache(Audience::header("authorization"));
         Row::ours(client.time(router(|route| route.layer(each)), as_user))
-            .limit("public hit", client.time(public("baseline"), |_| {}))
+            .limit("public hit", client.time(public("baseline"), as_anyone))
             .must(Target::Against("public hit", 1.0 / 1.5))
     });
     table.add("HTTP layer hit, 1 KiB", || http(PATHS, 1024));

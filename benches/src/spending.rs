@@ -13,7 +13,7 @@ use redis::aio::MultiplexedConnection;
 use tower::{Layer, ServiceExt};
 
 use crate::connect;
-use crate::fleet::{on_redis, plain};
+use crate::fleet::{client, on_redis, plain};
 use crate::measure::{block_on, in_tasks, leak, plural};
 use crate::row::{Row, Table, Target, Unit};
 
@@ -104,8 +104,8 @@ fn rate(redis: &RedisServer, tasks: usize, ours: Row) -> Row {
     let throttle = block_on(throttle_kit::RedisBackend::connect(&redis.url())).unwrap();
     let quota = throttle_kit::Quota::from_parts(Duration::from_millis(1), PLENTY);
     let throttle = leak(throttle_kit::RateLimiter::new(quota, throttle));
-    let storage =
-        block_on(limitador::storage::redis::AsyncRedisStorage::new(&redis.url())).unwrap();
+    let manager = block_on(client(&redis.url()).get_connection_manager()).unwrap();
+    let storage = limitador::storage::redis::AsyncRedisStorage::from_provider(Arc::new(manager));
     let (limitador, namespace) = (
         leak(limitador::AsyncRateLimiter::new_with_storage(Box::new(storage))),
         leak("partner".into()),

@@ -100,7 +100,8 @@ async fn settle<X: Exchange>(
     let (passed, mut kept) = (ticket.is_pass(), Kept::No);
     let expired = exchange.revalidates().then(|| ticket.expired()?.typed()).flatten();
     let turn = Turn {
-        is_pass: passed,
+        // A check needs the whole response, as a load does.
+        is_pass: passed && !ticket.is_check(),
         is_refresh: ticket.is_refresh(),
         is_check: ticket.is_check(),
         is_uncached: ticket.is_uncached(),

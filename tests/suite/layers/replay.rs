@@ -42,21 +42,21 @@ async fn a_body_that_fails_is_an_error_and_is_not_kept() {
 }
 
 #[tokio::test]
-async fn a_slow_body_does_not_make_verify_drop_the_entry() {
+async fn verify_waits_for_a_streamed_body_and_takes_a_slow_one_for_no_difference() {
     let handler = Runs::default().handler(async |run, _| {
         Body::from_stream(futures::stream::once(async move {
-            tokio::time::sleep(ms(if run == 1 { 0 } else { 400 })).await;
+            tokio::time::sleep(ms(if run < 3 { 10 } else { 1500 })).await;
             Ok::<_, std::io::Error>("same")
         }))
     });
     let backend = cache_core::Backend::memory();
-    let layer = public().name("slow").backend(backend.clone()).policy(|policy| policy.verify(1.0));
-    let site = Site::of(handler.layer(layer)).await;
-    for _ in 0..2 {
+    let layer = public().backend(backend.clone()).max_body_time(secs(1));
+    let site = Site::of(handler.layer(layer.policy(|policy| policy.verify(1.0)))).await;
+    for _ in 0..3 {
         assert_eq!(site.get("/").await.text(), "same");
     }
     let stats = cache_core::adapter::Console(backend).caches().remove(0).stats;
-    assert_eq!((stats.loads, stats.verified, stats.entries), (2, 0, 1));
+    assert_eq!((stats.loads, stats.verified, stats.entries), (3, 1, 1));
 }
 
 #[tokio::test]
