@@ -102,11 +102,15 @@ pub(super) struct Basis {
     pub(super) details: Option<Arc<Details>>,
 }
 
+/// What a hit reads comes first, so that it shares a cache line with the key.
+#[repr(C)]
 pub(super) struct LocalCopy {
     /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with details, [`is_fresh`](Self::is_fresh) sets it.
     good_until: AtomicInstant,
     /// The node's count of dead tags when `good_until` was last found to hold.
     seen_deaths: AtomicU32,
+    /// As in its details, or zero.
+    tagger: u32,
     pub(super) value: Erased,
     pub(super) details: Option<Arc<Details>>,
     pub(super) born: Instant,
@@ -125,6 +129,7 @@ impl LocalCopy {
         Self {
             good_until,
             seen_deaths: node.tags.deaths().into(),
+            tagger: details.as_ref().map_or(0, |details| details.tagger),
             value,
             details,
             born: times.born,
@@ -147,7 +152,7 @@ impl LocalCopy {
     /// A caller with tags cannot use a copy that lacks them, since their invalidation missed it.
     #[inline(always)]
     pub(super) fn has_tags_of(&self, tagger: u32) -> bool {
-        tagger == 0 || self.details.as_ref().is_some_and(|details| details.tagger == tagger)
+        tagger == 0 || tagger == self.tagger
     }
 
     /// Whether nothing that it depends on has been invalidated.
@@ -191,8 +196,9 @@ impl LocalCopy {
         let deaths = node.tags.deaths();
         let (trusted_until, is_unbroken) = self.trusted_until(node, local_ttl);
         let mut until = self.times().fresh_until;
-        let is_fresh =
-            is_unbroken && node.clock.now() < until.min(trusted_until) && self.is_alive();
+        let deadline = until.min(trusted_until);
+        let is_in_time = deadline.is_surely_ahead() || node.clock.now() < deadline;
+        let is_fresh = is_unbroken && is_in_time && self.is_alive();
         if self.details.as_ref().is_some_and(|details| matches!(details.trust, Trust::Unchecked)) {
             until = until.min(trusted_until);
         }

@@ -31,6 +31,12 @@ impl Engine {
         found
     }
 
+    /// While this is held, hits on this thread spare the atomic operation with which each one ends.
+    #[inline]
+    pub(crate) fn pin(&self) -> impl Sized {
+        self.table.guard()
+    }
+
     /// Lends the key's value and its age to `visit`. It is a hit if that returns `true`.
     #[inline(always)]
     pub fn lend<Q: Serialize + ?Sized>(

@@ -28,6 +28,7 @@ pub struct Reload<K, V, S>(Vec<K>, Vec<(usize, Box<Refresh>)>, PhantomData<fn() 
 impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
     /// Looks each key up with `hit`.
     pub fn look_up<'a>(
+        engine: &Engine,
         keys: &'a [K],
         hit: impl Fn(&'a K) -> Option<Option<V>>,
         call: impl Fn(&'a K) -> Call,
@@ -38,6 +39,7 @@ impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
         };
         let (mut calls, mut seen) =
             (Vec::new(), HashSet::<_, foldhash::fast::RandomState>::default());
+        let _pinned = engine.pin();
         for key in keys {
             match hit(key) {
                 Some(Some(value)) => drop(many.found.insert(key.clone(), value)),

@@ -426,7 +426,7 @@ probes! {
 
 #[inline(always)]
 fn same_words(one: &[u64], other: &[u64]) -> bool {
-    if one.len() > 8 {
+    if one.len() > 16 {
         return one == other;
     }
     // For a few words, this loop beats the call to `memcmp`.
