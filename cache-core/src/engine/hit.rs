@@ -8,7 +8,7 @@ use super::watch::Watch;
 use super::{Age, Engine};
 use crate::context::Mode;
 use crate::key::{Identify, Key, KeyRef, OneWord, Short};
-use crate::local::{Guard, Probe};
+use crate::local::{Guard, OfHit, Probe};
 use crate::value::{Erased, Value};
 
 /// Looks at a value, and says whether it suits the caller.
@@ -76,7 +76,7 @@ impl Engine {
     #[inline(never)]
     fn lend_by_words(&self, key: KeyRef<'_>, tagger: u32, visit: Visit<'_>) -> bool {
         match Mode::current() {
-            Mode::PLAIN => self.visit(key, tagger, visit, None),
+            Mode::PLAIN => self.visit(OfHit(key), tagger, visit, None),
             mode => self.lend_in_mode(&key.to_key(), tagger, visit, mode),
         }
     }

@@ -125,6 +125,14 @@ impl<'a> KeyRef<'a> {
         let mut hasher = SEED.build_hasher();
         match words {
             [word] => hasher.write_u64(*word),
+            // The hasher takes two words for one multiplication, and a call for a slice.
+            _ if words.len() <= 12 => {
+                let (pairs, rest) = words.as_chunks();
+                for [low, high] in pairs {
+                    hasher.write_u128(u128::from(*high) << 64 | u128::from(*low));
+                }
+                rest.iter().for_each(|word| hasher.write_u64(*word));
+            }
             _ => u64::hash_slice(words, &mut hasher),
         }
         Self { hash: hasher.finish(), words }

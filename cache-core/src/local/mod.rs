@@ -393,6 +393,9 @@ fn write_hash(short: u32, state: &mut impl Hasher) {
 pub(crate) trait Probe: Equivalent<Resident> + Hash {}
 impl<Q: Equivalent<Resident> + Hash> Probe for Q {}
 
+/// The key of a hit. Its own type gives the hit its own copy of the lookup, which is then inlined.
+pub(crate) struct OfHit<'a>(pub(crate) KeyRef<'a>);
+
 struct ByPlace {
     hash: u32,
     place: Place,
@@ -422,6 +425,7 @@ probes! {
     ByPlace: |probe, resident| probe.hash, probe.place == resident.place;
     OneWord: |key, resident| short(key.hash), resident.words == Words::One(key.word);
     KeyRef<'_>: |key, resident| short(key.hash), same_words(key.words, resident.words.as_slice());
+    OfHit<'_>: |key, resident| short(key.0.hash), key.0.equivalent(resident);
 }
 
 #[inline(always)]
