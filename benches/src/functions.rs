@@ -154,7 +154,7 @@ pub fn rows(table: &mut Table) {
     table.add("Tagged hit, 1,000 other tags invalidated a second", || {
         let writer = RUNTIME.spawn(async {
             let mut ticks = tokio::time::interval(std::time::Duration::from_millis(1));
-            for id in 1_000_000.. {
+            for id in 1_000_000..u64::MAX {
                 ticks.tick().await;
                 tagged::ours(id).await;
                 Backend::current().invalidate_tag(&format!("user:{id}")).await.unwrap();

@@ -98,7 +98,7 @@ pub fn rows(table: &mut Table) {
             // Something depends on each key that is invalidated, which is the case that costs a hit most.
             let writer = RUNTIME.spawn(async move {
                 let mut ticks = tokio::time::interval(Duration::from_millis(1));
-                for key in 1_000_000.. {
+                for key in 1_000_000..u64::MAX {
                     ticks.tick().await;
                     others
                         .get_or_load(&key, async || Ok::<_, ()>(churn::get(rows, key).await))

@@ -16,6 +16,8 @@ use crate::key::Key;
 
 pub(super) type Answer<E> = Result<Hold, SpendError<E>>;
 
+type NowOrLater<T> = Result<T, oneshot::Receiver<T>>;
+
 pub(super) type Accounts<K, B> =
     papaya::HashMap<K, Arc<Account<K, B>>, foldhash::fast::RandomState>;
 
@@ -101,7 +103,7 @@ impl<K: BudgetKey, B: Balances<K>> Account<K, B> {
     pub(super) fn ask(
         self: &Arc<Self>,
         amount: u64,
-    ) -> Option<Result<Answer<B::Error>, oneshot::Receiver<Answer<B::Error>>>> {
+    ) -> Option<NowOrLater<Answer<B::Error>>> {
         let mut state = self.state.lock();
         if state.is_closed {
             return None;

@@ -153,8 +153,9 @@ impl Engine {
         if remote.link.outage_at(&address.redis_key).is_some() {
             return Ok(Sighting::default());
         }
+        let stamp = self.stamp(remote, flight, true).await?;
         let query = Query {
-            stamp: Some(self.stamp(remote, flight, true).await?).filter(|_| knows_tags),
+            stamp: knows_tags.then_some(stamp),
             stamp_is_new: true,
             only_fresh: true,
             adopts: false,
