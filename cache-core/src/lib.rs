@@ -72,12 +72,18 @@ mod sealed {
     pub trait Sealed<Marker = ()> {}
 }
 
+/// Caches the results of an async function, and adds `NAME_cache()` beside it.
+///
 #[cfg(feature = "macros")]
 #[cfg_attr(all(doc, not(doctest)), doc = cache_macros::manual!("macros", "`#[cached]`"))]
 pub use cache_macros::cached;
+/// Invalidates keys or tags when an async function ends, however it ends.
+///
 #[cfg(feature = "macros")]
 #[cfg_attr(all(doc, not(doctest)), doc = cache_macros::manual!("macros", "`#[invalidates]`"))]
 pub use cache_macros::invalidates;
+/// Lets only so many calls of an async function run at a time or in a period, in the whole fleet.
+///
 #[cfg(feature = "macros")]
 #[cfg_attr(all(doc, not(doctest)), doc = cache_macros::manual!("macros", "`#[limited]`"))]
 pub use cache_macros::limited;

@@ -1,4 +1,5 @@
 //! The manual. Its modules have no items.
+#![allow(rustdoc::redundant_explicit_links, reason = "the pages are Markdown files too")]
 
 // The pages' examples need other crates, and are tested from `tests/`.
 macro_rules! pages {

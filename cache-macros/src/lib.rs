@@ -18,19 +18,19 @@ use quote::quote;
 
 use crate::function::Function;
 
-/// Caches the results of an async function, and adds `NAME_cache()` beside it.
+/// Import it as `cache_core::cached`.
 #[proc_macro_attribute]
 pub fn cached(options: TokenStream, item: TokenStream) -> TokenStream {
     cached::expand(options.into(), item.into()).into()
 }
 
-/// Invalidates keys or tags when an async function ends, however it ends.
+/// Import it as `cache_core::invalidates`.
 #[proc_macro_attribute]
 pub fn invalidates(options: TokenStream, item: TokenStream) -> TokenStream {
     wrap("invalidates", options, item, invalidates::expand)
 }
 
-/// Lets only so many calls of an async function run at a time or in a period, in the whole fleet.
+/// Import it as `cache_core::limited`.
 #[proc_macro_attribute]
 pub fn limited(options: TokenStream, item: TokenStream) -> TokenStream {
     wrap("limited", options, item, limited::expand)

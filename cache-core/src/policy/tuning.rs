@@ -19,6 +19,7 @@ pub(crate) enum Given {
 pub struct Tuning(pub(crate) Vec<(&'static str, Given)>);
 
 impl Tuning {
+    #[cfg(feature = "config")]
     pub(crate) fn options(&self) -> impl Iterator<Item = &'static str> {
         self.0.iter().map(|(option, _)| *option)
     }

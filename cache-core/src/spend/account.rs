@@ -100,10 +100,7 @@ impl<K: BudgetKey, B: Balances<K>> Account<K, B> {
 
     /// The answer for a caller whom the credit did not cover, or the place to wait for it. Gives
     /// `None` if the account has closed.
-    pub(super) fn ask(
-        self: &Arc<Self>,
-        amount: u64,
-    ) -> Option<NowOrLater<Answer<B::Error>>> {
+    pub(super) fn ask(self: &Arc<Self>, amount: u64) -> Option<NowOrLater<Answer<B::Error>>> {
         let mut state = self.state.lock();
         if state.is_closed {
             return None;

@@ -15,6 +15,7 @@ use super::gate::{Gate, Limits};
 use crate::binding::Binding;
 use crate::kind;
 use crate::sealed::Sealed;
+#[cfg(feature = "grpc")]
 use crate::web::Methods;
 
 /// What a limit's closures see of a request.
