@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use cache_core::{Backend, LimitError, RateLimiter, limited};
+use cache_tests::Lane;
 use tokio::time::{Instant, sleep};
 
 use crate::harness::*;
@@ -18,6 +19,19 @@ fn retry_after(answer: Result<(), LimitError>) -> Duration {
 }
 
 on_redis! {
+    async fn an_old_admission_does_not_pass_to_a_later_caller(fleet) {
+        let (node, proxy) = fleet.proxied_with_timeout(secs(10)).await;
+        let rate = node.rate_limiter("partner", 1, secs(1));
+        rate.usage().await.unwrap();
+        proxy.pause(Lane::Replies);
+        tokio::time::timeout(ms(1200), rate.try_acquire()).await.unwrap_err();
+        let later = tokio::spawn({ let rate = rate.clone(); async move { rate.try_acquire().await } });
+        sleep(ms(20)).await;
+        proxy.heal();
+        later.await.unwrap().unwrap();
+        assert_eq!(rate.usage().await.unwrap().used, 1);
+    }
+
     async fn waiters_under_a_limit_of_zero_ask_redis_once_in_a_period(fleet) {
         let (node, proxy) = fleet.proxied().await;
         let rate = node.rate_limiter("partner", 0, ms(200));

@@ -2,7 +2,7 @@
 //!
 //! One task asks for them all, with one request in flight, so a busy rate is cheap. If Redis has no
 //! room, it promises the node the next room that there will be, and so nodes take turns. That goes
-//! to whoever is first in the queue by then, so a caller who gives up wastes nothing.
+//! to whoever is first in the queue by then, so a caller who gives up seldom wastes it.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -38,6 +38,7 @@ struct Queue {
 }
 
 struct Waiter {
+    asked: Instant,
     deadline: Instant,
     answer: oneshot::Sender<Answer>,
 }
@@ -58,9 +59,10 @@ impl Queue {
         demand
     }
 
-    fn admit(&mut self, mut count: u32) {
+    /// Admissions that were counted at `time` are not for later callers, since they run out too soon for them.
+    fn admit(&mut self, mut count: u32, time: Instant) {
         while count > 0
-            && let Some(waiter) = self.waiters.pop_front()
+            && let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.asked <= time)
         {
             count -= u32::from(waiter.answer.send(Ok(())).is_ok());
         }
@@ -112,7 +114,7 @@ impl Rates {
             return Ok(exceeded(queue.full_until - now));
         }
         let (answer, answered) = oneshot::channel();
-        queue.waiters.push_back(Waiter { deadline: now + timeout, answer });
+        queue.waiters.push_back(Waiter { asked: now, deadline: now + timeout, answer });
         drop(queues);
         if is_first {
             let remote = self.hub.remote.as_ref().filter(|_| id.in_fleet);
@@ -137,6 +139,7 @@ impl Sender {
     async fn serve(mut self) {
         let clock = self.rates.hub.node.clock.clone();
         while let Some(demand) = self.next_demand(clock.now()) {
+            let sent = clock.now();
             let grant = match self.request(demand).await {
                 Ok(grant) => grant,
                 Err(error) => {
@@ -152,7 +155,7 @@ impl Sender {
                 clock.sleep_until(received + grant.wait).await;
             }
             let has_waiters = self.change(|queue| {
-                queue.admit(grant.admitted);
+                queue.admit(grant.admitted, sent + grant.wait);
                 if is_full {
                     queue.close_until(received + grant.room_in, clock.now());
                 }
