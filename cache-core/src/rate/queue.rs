@@ -5,6 +5,7 @@
 //! to whoever is first in the queue by then, so a caller who gives up seldom wastes it.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,8 +34,8 @@ pub(super) struct Queues(Mutex<HashMap<QueueId, Queue, foldhash::fast::RandomSta
 
 struct Queue {
     waiters: VecDeque<Waiter>,
-    /// Nobody can be admitted before this.
-    full_until: Instant,
+    /// When there is room again. Redis counted from some time between the request and the reply.
+    room: Range<Instant>,
 }
 
 struct Waiter {
@@ -69,11 +70,12 @@ impl Queue {
     }
 
     /// Refuses those who cannot wait until there is room.
-    fn close_until(&mut self, time: Instant, now: Instant) {
-        self.full_until = time;
+    fn close_until(&mut self, room: Range<Instant>, now: Instant) {
+        self.room = room;
         for waiter in std::mem::take(&mut self.waiters) {
-            if waiter.deadline < time {
-                let _ = waiter.answer.send(exceeded((time - now).max(cache_options::SHORTEST)));
+            if waiter.deadline < self.room.start {
+                let retry_after = (self.room.end - now).max(cache_options::SHORTEST);
+                let _ = waiter.answer.send(exceeded(retry_after));
             } else {
                 self.waiters.push_back(waiter);
             }
@@ -106,12 +108,13 @@ impl Rates {
                 return Ok(exceeded(grant.room_in));
             }
         }
-        let queue = queues
-            .entry(id.clone())
-            .or_insert_with(|| Queue { waiters: VecDeque::new(), full_until: Instant::LONG_AGO });
+        let queue = queues.entry(id.clone()).or_insert_with(|| Queue {
+            waiters: VecDeque::new(),
+            room: Instant::LONG_AGO..Instant::LONG_AGO,
+        });
         let now = self.hub.node.clock.now();
-        if now + timeout < queue.full_until {
-            return Ok(exceeded(queue.full_until - now));
+        if now + timeout < queue.room.start {
+            return Ok(exceeded(queue.room.end - now));
         }
         let (answer, answered) = oneshot::channel();
         queue.waiters.push_back(Waiter { asked: now, deadline: now + timeout, answer });
@@ -150,14 +153,15 @@ impl Sender {
                 }
             };
             let (received, is_full) = (clock.now(), !grant.room_in.is_zero());
+            let after = |delay| sent + delay..received + delay;
             if grant.admitted > 0 && !grant.wait.is_zero() {
-                self.change(|queue| queue.close_until(received + grant.wait, received));
+                self.change(|queue| queue.close_until(after(grant.wait), received));
                 clock.sleep_until(received + grant.wait).await;
             }
             let has_waiters = self.change(|queue| {
                 queue.admit(grant.admitted, sent + grant.wait);
                 if is_full {
-                    queue.close_until(received + grant.room_in, clock.now());
+                    queue.close_until(after(grant.room_in), clock.now());
                 }
                 !queue.waiters.is_empty()
             });

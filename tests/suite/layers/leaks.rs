@@ -161,9 +161,12 @@ async fn upgrades_and_requests_with_a_body_pass() {
 async fn a_body_that_no_header_announces_passes_too() {
     use tower::{Layer, ServiceExt};
 
-    let echo = public().layer(tower::service_fn(async |request: Request<Body>| {
-        Ok::<_, Infallible>(Response::new(request.into_body()))
-    }));
+    // As an async closure, this crashes the incremental builds of Rust 1.100.1.
+    async fn echo(request: Request<Body>) -> Result<Response<Body>, Infallible> {
+        Ok(Response::new(request.into_body()))
+    }
+
+    let echo = public().layer(tower::service_fn(echo));
     for query in ["a", "b"] {
         let response = echo.clone().oneshot(Request::new(Body::from(query))).await.unwrap();
         assert_eq!(Reply::read(response.map(Body::new)).await.text(), query);
