@@ -138,7 +138,12 @@ impl<'a> Checker<'a> {
                     .filter(|other| entry.0 != Kind::Local || other.node == first.node)
                     .find(|second| {
                         let (from, to) = (first.called.min(second.called), second.during.start);
-                        let invalidated = self.invalidations(*entry).iter().any(|invalidation| {
+                        // A tag that a batch names late is on each of its keys.
+                        let keys =
+                            if entry.0 == Kind::Late { 0..KEYS } else { entry.1..entry.1 + 1 };
+                        let mut invalidations =
+                            keys.flat_map(|key| self.invalidations((entry.0, key)));
+                        let invalidated = invalidations.any(|invalidation| {
                             invalidation.during.start < to
                                 && from < self.confirmation(invalidation) + LOCAL_TTL
                         });
@@ -156,11 +161,14 @@ impl<'a> Checker<'a> {
                             since.filter(|load| load.ending == Ending::Error).count() >= 2
                         };
                         // A caller who has seen two leases end without a result loads beside the third.
-                        let is_lost = |load: &&&Load| {
-                            load.ending == Ending::Cancelled
-                                && (from..to).contains(&load.during.end)
-                        };
-                        let has_lost_leases = loads[..at].iter().filter(is_lost).count() >= 2;
+                        let ends =
+                            loads[..at].iter().filter(|load| load.ending == Ending::Cancelled);
+                        let cancelled =
+                            self.history.cancelled_reads.get(entry).into_iter().flatten();
+                        let is_within = |time: &Time| (from..to).contains(time);
+                        let has_lost_leases =
+                            ends.map(|load| load.during.end).filter(is_within).count() >= 2
+                                || cancelled.copied().filter(is_within).count() >= 2;
                         !(invalidated
                             || failed
                             || has_lost_leases

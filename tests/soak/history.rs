@@ -99,6 +99,8 @@ pub struct Credit {
 pub struct History {
     pub operations: u64,
     pub reads: Vec<Read>,
+    /// When a read was cancelled. It may have had a lease, even if its loader never ran.
+    pub cancelled_reads: HashMap<Entry, Vec<Time>>,
     pub warm_reads: Vec<WarmRead>,
     /// From the saving of a file to the restart from it.
     pub rollback: Option<Range<Time>>,

@@ -284,7 +284,13 @@ impl Client {
             };
             Ok(value.map(|value| (key, value)).into_iter().collect())
         };
-        let Ok(found) = timeout(patience, read).await else { return };
+        let Ok(found) = timeout(patience, read).await else {
+            let (now, mut history) = (self.recorder.now(), self.recorder.history());
+            for key in &keys {
+                history.cancelled_reads.entry((kind, *key)).or_default().push(now);
+            }
+            return;
+        };
         self.recorder.history().reads.extend(keys.iter().map(|key| {
             // No operation has the number zero, so a value that is missing is a violation.
             let result = found
