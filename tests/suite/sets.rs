@@ -107,6 +107,9 @@ on_both! {
         };
         let set: Set = a.preloaded_set("blocked");
         set.replace([]).await.unwrap();
+        // A load during which the snapshot arrives is not kept.
+        let elsewhere: Set = b.preloaded_set("blocked");
+        elsewhere.snapshot().await.unwrap();
         assert!(!is_blocked(&b).await);
         set.insert([7]).await.unwrap();
         assert!(is_blocked(&a).await);
