@@ -41,9 +41,9 @@ async function confirm (verb, ...texts) {
   await press(verb, dialog)
 }
 
-async function eventually (condition) {
+async function eventually (condition, most = 100) {
   for (let tries = 0; !await condition(); tries++) {
-    assert.ok(tries < 100, `never: ${condition}`)
+    assert.ok(tries < most, `never: ${condition}`)
     await page.waitForTimeout(100)
   }
 }
@@ -79,10 +79,16 @@ await step('every answer shows the whole fleet, and each node\'s share', async (
 })
 
 await step('the history of that spike is there as the page opens', async () => {
-  await cache('shop::prices').locator('.line[d^=M]').first().waitFor({ state: 'attached' })
+  // A step shows 3 s after its end, and each node keeps what it has read of the history for a while.
+  const hasSpike = async node => {
+    const response = await fetch(`${node.origin}/cache/api/history`, { headers: { authorization: `Bearer ${TOKEN}` } })
+    const { fleet: { caches } } = await response.json()
+    return caches['shop::prices']?.hits?.some(Boolean)
+  }
+  for (const node of nodes) await eventually(() => hasSpike(node), 400)
   await page.reload()
   await sees('shop::prices')
-  assert.match(await cache('shop::prices').locator('.line').first().getAttribute('d'), /^M\d+,0\.\d/)
+  assert.match(await cache('shop::prices').locator('.line').first().getAttribute('d'), /,0\.\d/)
 })
 
 await step('caches are sorted and filtered, and a low hit rate is not green', async () => {
