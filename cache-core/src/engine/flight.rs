@@ -17,7 +17,7 @@ use super::copy::{Basis, LocalCopy, Tags, are_alive};
 use super::{Call, Engine, Hit, State};
 use crate::clock::Instant;
 use crate::key::Key;
-use crate::local::{Cost, ENTRY_BYTES, LocalGuard, Table};
+use crate::local::{Cost, LocalGuard, Table, entry_bytes};
 use crate::node::{Tag, TagId, Target};
 use crate::observe::Count;
 use crate::value::Erased;
@@ -257,7 +257,7 @@ impl Engine {
             .details
             .as_ref()
             .map_or(0, |details| 200 + 256 * tags(details) + 64 * details.witnesses.len());
-        let bytes = size.saturating_add(ENTRY_BYTES + size_of_val(key.words.as_slice()) + details);
+        let bytes = size.saturating_add(entry_bytes(key) + details);
         let narrow = |n: usize| u32::try_from(n).unwrap_or(u32::MAX);
         Cost { weight: weighed.map_or(1, |weight| narrow(weight.max(1))), bytes: narrow(bytes) }
     }

@@ -189,18 +189,25 @@ impl Words {
             Self::Many(words) => words,
         }
     }
+}
 
-    /// The address, and the identity if there is one.
-    #[inline]
-    pub(crate) fn split(&self) -> (&[u64], Option<&[u64]>) {
-        if let [header, rest @ ..] = self.as_slice()
-            && *header as u8 == kind::IDENTITY
-            && let Some((address, identity)) = rest.split_at_checked((header >> 8) as usize)
-        {
-            return (address, Some(identity));
-        }
-        (self.as_slice(), None)
+impl AsRef<[u64]> for Words {
+    #[inline(always)]
+    fn as_ref(&self) -> &[u64] {
+        self.as_slice()
     }
+}
+
+/// A key's address, and its identity if it has one.
+#[inline]
+pub(crate) fn split(words: &[u64]) -> (&[u64], Option<&[u64]>) {
+    if let [header, rest @ ..] = words
+        && *header as u8 == kind::IDENTITY
+        && let Some((address, identity)) = rest.split_at_checked((header >> 8) as usize)
+    {
+        return (address, Some(identity));
+    }
+    (words, None)
 }
 
 /// An owned key.
@@ -250,12 +257,12 @@ impl Key {
     }
 
     pub(crate) fn address_words(&self) -> &[u64] {
-        self.words.split().0
+        split(self.words.as_slice()).0
     }
 
     /// The key without its identity.
     pub(crate) fn address(&self) -> Self {
-        match self.words.split() {
+        match split(self.words.as_slice()) {
             (address, Some(_)) => KeyRef::from_words(address).to_key(),
             (_, None) => self.clone(),
         }
@@ -263,14 +270,14 @@ impl Key {
 
     #[inline]
     pub(crate) fn address_hash(&self) -> u64 {
-        match self.words.split() {
+        match split(self.words.as_slice()) {
             (address, Some(_)) => KeyRef::from_words(address).hash,
             (_, None) => self.hash,
         }
     }
 
     pub(crate) fn identity(&self) -> Option<blake3::Hash> {
-        self.words.split().1.map(digest)
+        split(self.words.as_slice()).1.map(digest)
     }
 }
 

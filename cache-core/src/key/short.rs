@@ -70,7 +70,9 @@ impl Short {
 impl Words {
     /// Says where the key now starts.
     fn add_identity(&mut self, identify: Identify<'_>) -> usize {
-        let identity = Identity::of(identify);
+        // It is large, so it is made in place.
+        let mut identity = Identity(smallvec::SmallVec::new());
+        identify(&mut identity);
         self.words[0] = super::canonical::header(kind::IDENTITY, self.len as u64 - 1);
         for word in &identity.0 {
             self.push(*word);

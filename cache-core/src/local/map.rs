@@ -1,0 +1,270 @@
+//! Where the entries of a [`Table`](super::Table) lie, and how they are found.
+//!
+//! Each pointer that a hit follows is a wait for memory. So a short key lies inside its entry. That
+//! makes the entry larger, which a key of one word would pay for in vain, and so there are two maps.
+
+use std::hash::{Hash, Hasher};
+
+use papaya::{Equivalent, LocalGuard};
+
+use super::Budget;
+use super::order::Place;
+use crate::key::{Key, KeyRef, OneWord, Prehashed, Words};
+use crate::sync::atomic::AtomicU8;
+
+/// Enough for a tenant and a UUID, or for a host, a path and a query of 16 bytes each.
+const INLINE_WORDS: usize = 11;
+
+/// What an entry takes besides its key and its value: its allocation, its link and its slot.
+const ENTRY_BYTES: usize = 136;
+
+/// An entry's standing in the order of eviction.
+pub(super) struct Standing {
+    pub(super) place: Place,
+    pub(super) reads: AtomicU8,
+    pub(super) state: AtomicU8,
+}
+
+/// An entry, from either map.
+pub(crate) struct Entry<'g, T> {
+    pub(super) words: &'g [u64],
+    pub(super) standing: &'g Standing,
+    pub(super) item: &'g T,
+}
+
+impl<'g, T> Entry<'g, T> {
+    #[inline(always)]
+    fn of<W: AsRef<[u64]>>((resident, item): (&'g Resident<W>, &'g T)) -> Self {
+        Self { words: resident.words.as_ref(), standing: &resident.standing, item }
+    }
+
+    pub(super) fn key(&self) -> Key {
+        KeyRef::from_words(self.words).to_key()
+    }
+}
+
+pub(crate) struct Map<T> {
+    /// For keys of one word, and for long ones, which have an allocation of their own.
+    compact: papaya::HashMap<Resident<Words>, T, Prehashed>,
+    inline: papaya::HashMap<Resident<Inline>, T, Prehashed>,
+}
+
+/// The item follows this, so that what a hit reads lies together.
+#[repr(C)]
+struct Resident<W> {
+    words: W,
+    standing: Standing,
+}
+
+/// The key's words are the last `len` of these.
+#[repr(C)]
+struct Inline {
+    words: [u64; INLINE_WORDS],
+    len: usize,
+}
+
+impl Inline {
+    #[inline(always)]
+    fn fits(words: &[u64]) -> bool {
+        (2..=INLINE_WORDS).contains(&words.len())
+    }
+
+    fn new(key: &[u64]) -> Self {
+        let mut words = [0; INLINE_WORDS];
+        words[INLINE_WORDS - key.len()..].copy_from_slice(key);
+        Self { words, len: key.len() }
+    }
+
+    /// It goes by the length of `key`, so that the words can be read before its own length is.
+    #[inline(always)]
+    fn is(&self, key: &[u64]) -> bool {
+        let own = &self.words[INLINE_WORDS.saturating_sub(key.len())..];
+        own.iter().zip(key).all(|(a, b)| a == b) && self.len == key.len()
+    }
+}
+
+impl AsRef<[u64]> for Inline {
+    #[inline(always)]
+    fn as_ref(&self) -> &[u64] {
+        &self.words[INLINE_WORDS.saturating_sub(self.len)..]
+    }
+}
+
+/// What an entry with this key takes besides its value.
+#[inline]
+pub(crate) fn entry_bytes(key: &Key) -> usize {
+    let words = key.words.as_slice();
+    ENTRY_BYTES + if Inline::fits(words) { size_of::<Inline>() } else { size_of_val(words) }
+}
+
+impl<T: Send + Sync + 'static> Map<T> {
+    pub(super) fn new(budget: &Budget) -> Self {
+        fn new<K: Send + 'static, T: Send + 'static>(
+            budget: &Budget,
+        ) -> papaya::HashMap<K, T, Prehashed> {
+            let builder = papaya::HashMap::builder().hasher(Prehashed::default());
+            builder.shared_collector(budget.collector.clone()).build()
+        }
+        Self { compact: new(budget), inline: new(budget) }
+    }
+
+    /// It is good for both maps, since they have one collector.
+    #[inline(always)]
+    pub(super) fn guard(&self) -> LocalGuard<'_> {
+        self.compact.guard()
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.compact.len() + self.inline.len()
+    }
+
+    /// Makes room for more keys like this one.
+    pub(super) fn reserve(&self, like: &Key, more: usize, guard: &LocalGuard<'_>) {
+        match Inline::fits(like.words.as_slice()) {
+            true => self.inline.reserve(more, guard),
+            false => self.compact.reserve(more, guard),
+        }
+    }
+
+    #[inline]
+    pub(super) fn insert(&self, key: &Key, standing: Standing, item: T, guard: &LocalGuard<'_>) {
+        if Inline::fits(key.words.as_slice()) {
+            let words = Inline::new(key.words.as_slice());
+            self.inline.insert(Resident { words, standing }, item, guard);
+        } else {
+            self.compact.insert(Resident { words: key.words.clone(), standing }, item, guard);
+        }
+    }
+
+    pub(super) fn at<'g>(&self, at: ByPlace, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
+        let compact = self.compact.get_key_value(&at, guard).map(Entry::of);
+        compact.or_else(|| self.inline.get_key_value(&at, guard).map(Entry::of))
+    }
+
+    /// Gives the entry as `Ok` if it has been removed, and as `Err` if it stays.
+    #[inline]
+    pub(super) fn remove_if<'g>(
+        &self,
+        at: ByPlace,
+        must_go: impl Fn(Entry<'_, T>) -> bool,
+        guard: &'g LocalGuard<'_>,
+    ) -> Option<Result<Entry<'g, T>, Entry<'g, T>>> {
+        macro_rules! from {
+            ($map:ident) => {
+                match self.$map.remove_if(&at, |key, item| must_go(Entry::of((key, item))), guard) {
+                    Ok(removed) => removed.map(Entry::of).map(Ok),
+                    Err(kept) => Some(Err(Entry::of(kept))),
+                }
+            };
+        }
+        from!(compact).or_else(|| from!(inline))
+    }
+
+    /// If a map is moving to a new table, this finishes that before it returns.
+    pub(super) fn iter<'g>(&self, guard: &'g LocalGuard<'_>) -> impl Iterator<Item = Entry<'g, T>> {
+        self.compact.iter(guard).map(Entry::of).chain(self.inline.iter(guard).map(Entry::of))
+    }
+}
+
+/// A key, in a form that finds its entry.
+pub(crate) trait Probe {
+    fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>>;
+}
+
+/// The key of a hit. Its own type gives the hit its own copy of the lookup, which is then inlined.
+pub(crate) struct OfHit<'a>(pub(crate) KeyRef<'a>);
+
+/// Finds the entry that has a place in the order.
+#[derive(Clone, Copy)]
+pub(super) struct ByPlace {
+    pub(super) hash: u32,
+    pub(super) place: Place,
+}
+
+impl Probe for OneWord {
+    #[inline(always)]
+    fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
+        map.compact.get_key_value(&self, guard).map(Entry::of)
+    }
+}
+
+impl Probe for KeyRef<'_> {
+    #[inline]
+    fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
+        match Inline::fits(self.words) {
+            true => map.inline.get_key_value(&self, guard).map(Entry::of),
+            false => map.compact.get_key_value(&self, guard).map(Entry::of),
+        }
+    }
+}
+
+impl Probe for OfHit<'_> {
+    #[inline(always)]
+    fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
+        match Inline::fits(self.0.words) {
+            true => map.inline.get_key_value(&self, guard).map(Entry::of),
+            false => map.compact.get_key_value(&self.0, guard).map(Entry::of),
+        }
+    }
+}
+
+/// The map goes by 32 bits of a key's hash, which is all that a link has room for.
+#[inline(always)]
+pub(super) fn short(hash: u64) -> u32 {
+    hash as u32
+}
+
+/// The map takes its index from the bottom of a hash, and its filter from the top.
+#[inline(always)]
+fn write_hash(short: u32, state: &mut impl Hasher) {
+    state.write_u64(u64::from(short) << 32 | u64::from(short));
+}
+
+macro_rules! probes {
+    ($($probe:ty: |$this:ident, $resident:ident| $hash:expr, $($words:ty => $finds:expr),+;)*) => {$(
+        impl Hash for $probe {
+            #[inline(always)]
+            fn hash<H: Hasher>(&self, state: &mut H) {
+                let $this = self;
+                write_hash($hash, state);
+            }
+        }
+
+        $(impl Equivalent<Resident<$words>> for $probe {
+            #[inline(always)]
+            fn equivalent(&self, $resident: &Resident<$words>) -> bool {
+                let $this = self;
+                $finds
+            }
+        })+
+    )*};
+}
+
+probes! {
+    ByPlace: |at, resident| at.hash,
+        Words => at.place == resident.standing.place,
+        Inline => at.place == resident.standing.place;
+    OneWord: |key, resident| short(key.hash), Words => resident.words == Words::One(key.word);
+    KeyRef<'_>: |key, resident| short(key.hash),
+        Words => key.words == resident.words.as_slice(),
+        Inline => resident.words.is(key.words);
+    OfHit<'_>: |key, resident| short(key.0.hash), Inline => resident.words.is(key.0.words);
+}
+
+impl<W: AsRef<[u64]>> Hash for Resident<W> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        write_hash(short(KeyRef::from_words(self.words.as_ref()).hash), state);
+    }
+}
+
+/// It must agree with the lookups by key, so it cannot go by the place.
+impl<W: AsRef<[u64]>> PartialEq for Resident<W> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.words.as_ref() == other.words.as_ref()
+    }
+}
+
+impl<W: AsRef<[u64]>> Eq for Resident<W> {}
