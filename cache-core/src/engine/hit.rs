@@ -1,18 +1,32 @@
 //! A read that finds a fresh value in this process. It takes no lock and allocates nothing.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
 use super::watch::Watch;
-use super::{Age, Engine};
+use super::{Age, Engine, LocalCopy};
 use crate::context::Mode;
 use crate::key::{Identify, Key, KeyRef, OneWord, Short};
-use crate::local::{Guard, OfHit, Probe};
+use crate::local::{Guard, LocalGuard, OfHit, Probe};
 use crate::value::{Erased, Value};
 
 /// Looks at a value, and says whether it suits the caller.
 type Visit<'a> = &'a mut dyn FnMut(&Erased, Age<'_>) -> bool;
+
+/// The caller's place for the guard that keeps a value alive while it is cloned.
+#[derive(Default)]
+struct Pin<'e>(ManuallyDrop<Option<LocalGuard<'e>>>);
+
+/// Dropping a guard ends in a call to a cold function. Inlined into a hit, that call lies far from
+/// it, and with some layouts of the code makes the hit much slower.
+impl Drop for Pin<'_> {
+    #[inline(never)]
+    fn drop(&mut self) {
+        *self.0 = None;
+    }
+}
 
 impl Engine {
     /// A clone of the key's value. `tagger` is as in [`Call::tagged`](super::Call::tagged), or zero.
@@ -23,12 +37,12 @@ impl Engine {
         identify: Identify<'_>,
         tagger: u32,
     ) -> Option<V> {
-        let mut found = None;
-        self.lend(key, identify, tagger, &mut |value, _| {
-            found = value.get::<V>().cloned();
-            true
-        });
-        found
+        let mut pin = Pin::default();
+        let found = match OneWord::of(key) {
+            Some(word) if !self.identifies => self.find_by_word(word, tagger, &mut pin),
+            _ => self.find_encoded(key, identify, tagger, &mut pin),
+        };
+        found?.get::<V>().cloned()
     }
 
     /// While this is held, hits on this thread spare the atomic operation with which each one ends.
@@ -37,23 +51,78 @@ impl Engine {
         self.table.guard()
     }
 
-    /// Lends the key's value and its age to `visit`. It is a hit if that returns `true`.
-    #[inline(always)]
-    pub fn lend<Q: Serialize + ?Sized>(
-        &self,
+    #[inline(never)]
+    fn find_encoded<'e, 'g, Q: Serialize + ?Sized>(
+        &'e self,
         key: &Q,
         identify: Identify<'_>,
         tagger: u32,
-        visit: Visit<'_>,
-    ) -> bool {
-        match OneWord::of(key) {
-            Some(word) if !self.identifies => self.lend_by_word(word, tagger, visit),
-            _ => self.lend_encoded(key, identify, tagger, visit),
+        pin: &'g mut Pin<'e>,
+    ) -> Option<&'g Erased> {
+        let (mut short, mut long) = (Short::new(), None);
+        let key = short.encode(key, self.identifies.then_some(identify), &mut long)?;
+        self.find_by_words(key, tagger, pin)
+    }
+
+    #[inline]
+    fn find_by_word<'e, 'g>(
+        &'e self,
+        key: OneWord,
+        tagger: u32,
+        pin: &'g mut Pin<'e>,
+    ) -> Option<&'g Erased> {
+        match Mode::current() {
+            Mode::PLAIN => self.find(key, tagger, pin),
+            mode => self.find_in_mode(&key.to_key(), tagger, pin, mode),
         }
     }
 
     #[inline(never)]
-    fn lend_encoded<Q: Serialize + ?Sized>(
+    fn find_by_words<'e, 'g>(
+        &'e self,
+        key: KeyRef<'_>,
+        tagger: u32,
+        pin: &'g mut Pin<'e>,
+    ) -> Option<&'g Erased> {
+        match Mode::current() {
+            Mode::PLAIN => self.find(OfHit(key), tagger, pin),
+            mode => self.find_in_mode(&key.to_key(), tagger, pin, mode),
+        }
+    }
+
+    #[inline(always)]
+    fn find<'e, 'g>(
+        &'e self,
+        key: impl Probe,
+        tagger: u32,
+        pin: &'g mut Pin<'e>,
+    ) -> Option<&'g Erased> {
+        let guard = &*pin.0.get_or_insert_with(|| self.table.guard());
+        let copy = self.fresh_copy(key, tagger, guard)?;
+        self.count_hit(copy, guard, None);
+        Some(&copy.value)
+    }
+
+    #[cold]
+    fn find_in_mode<'e, 'g>(
+        &'e self,
+        key: &Key,
+        tagger: u32,
+        pin: &'g mut Pin<'e>,
+        mode: Mode,
+    ) -> Option<&'g Erased> {
+        if self.must_ask_redis(mode) {
+            return None;
+        }
+        let (watch, guard) = (self.watch(key, mode), &*pin.0.insert(self.table.guard()));
+        let copy = self.fresh_copy(key.borrowed(), tagger, guard)?;
+        self.count_hit(copy, guard, watch.as_deref());
+        Some(&copy.value)
+    }
+
+    /// Lends the key's value and its age to `visit`. It is a hit if that returns `true`.
+    #[inline]
+    pub fn lend<Q: Serialize + ?Sized>(
         &self,
         key: &Q,
         identify: Identify<'_>,
@@ -65,26 +134,16 @@ impl Engine {
         key.is_some_and(|key| self.lend_by_words(key, tagger, visit))
     }
 
-    #[inline(never)]
-    fn lend_by_word(&self, key: OneWord, tagger: u32, visit: Visit<'_>) -> bool {
-        match Mode::current() {
-            Mode::PLAIN => self.visit(key, tagger, visit, None),
-            mode => self.lend_in_mode(&key.to_key(), tagger, visit, mode),
-        }
-    }
-
-    #[inline(never)]
     fn lend_by_words(&self, key: KeyRef<'_>, tagger: u32, visit: Visit<'_>) -> bool {
-        match Mode::current() {
-            Mode::PLAIN => self.visit(OfHit(key), tagger, visit, None),
-            mode => self.lend_in_mode(&key.to_key(), tagger, visit, mode),
-        }
-    }
-
-    #[cold]
-    fn lend_in_mode(&self, key: &Key, tagger: u32, visit: Visit<'_>, mode: Mode) -> bool {
-        !self.must_ask_redis(mode)
-            && self.visit(key.borrowed(), tagger, visit, self.watch(key, mode).as_deref())
+        let watch = match Mode::current() {
+            Mode::PLAIN => None,
+            mode if self.must_ask_redis(mode) => return false,
+            mode => self.watch(&key.to_key(), mode),
+        };
+        let guard = self.table.guard();
+        let suits = |copy: &&LocalCopy| visit(&copy.value, Age(&self.node.clock, &copy.born));
+        let found = self.fresh_copy(key, tagger, &guard).filter(suits);
+        found.inspect(|copy| self.count_hit(copy, &guard, watch.as_deref())).is_some()
     }
 
     pub(super) fn must_ask_redis(&self, mode: Mode) -> bool {
@@ -92,20 +151,30 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn visit(&self, key: impl Probe, tagger: u32, visit: Visit<'_>, watch: Option<&Watch>) -> bool {
-        let guard = self.table.guard();
-        let Some(copy) = self.table.read(key, &guard) else { return false };
+    fn fresh_copy<'g>(
+        &self,
+        key: impl Probe,
+        tagger: u32,
+        guard: &'g LocalGuard<'_>,
+    ) -> Option<&'g LocalCopy> {
+        let copy = self.table.read(key, guard)?;
         let is_hit = copy.has_tags_of(tagger)
-            && (copy.is_surely_fresh(&self.node, self.trust.load(Relaxed))
-                || copy.is_fresh(&self.node, self.settings().local_ttl))
-            && !(self.verifies.load(Relaxed) && self.draw_check())
-            && visit(&copy.value, Age(&self.node.clock, &copy.born));
-        if is_hit {
-            self.stats.record_local_hit(&self.name, guard.thread_id());
-            if let Some(watch) = watch {
-                watch.saw(self, &copy.basis());
-            }
+            && (copy.is_surely_fresh(&self.node, self.trust.load(Relaxed)) || self.is_fresh(copy))
+            && !(self.verifies.load(Relaxed) && self.draw_check());
+        is_hit.then_some(copy)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn is_fresh(&self, copy: &LocalCopy) -> bool {
+        copy.is_fresh(&self.node, self.settings().local_ttl)
+    }
+
+    #[inline(always)]
+    fn count_hit(&self, copy: &LocalCopy, guard: &LocalGuard<'_>, watch: Option<&Watch>) {
+        self.stats.record_local_hit(&self.name, guard.thread_id());
+        if let Some(watch) = watch {
+            watch.saw(self, &copy.basis());
         }
-        is_hit
     }
 }

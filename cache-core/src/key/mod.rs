@@ -191,13 +191,6 @@ impl Words {
     }
 }
 
-impl AsRef<[u64]> for Words {
-    #[inline(always)]
-    fn as_ref(&self) -> &[u64] {
-        self.as_slice()
-    }
-}
-
 /// A key's address, and its identity if it has one.
 #[inline]
 pub(crate) fn split(words: &[u64]) -> (&[u64], Option<&[u64]>) {

@@ -44,9 +44,8 @@ impl<'g, T> Entry<'g, T> {
 }
 
 pub(crate) struct Map<T> {
-    /// For keys of one word, and for long ones, which have an allocation of their own.
-    compact: papaya::HashMap<Resident<Words>, T, Prehashed>,
-    inline: papaya::HashMap<Resident<Inline>, T, Prehashed>,
+    narrow: papaya::HashMap<Resident<[u64; 1]>, T, Prehashed>,
+    wide: papaya::HashMap<Resident<Wide>, T, Prehashed>,
 }
 
 /// The item follows this, so that what a hit reads lies together.
@@ -56,45 +55,57 @@ struct Resident<W> {
     standing: Standing,
 }
 
-/// The key's words are the last `len` of these.
-#[repr(C)]
-struct Inline {
-    words: [u64; INLINE_WORDS],
-    len: usize,
+/// A key of several words.
+enum Wide {
+    /// The key is the last `len` of `words`.
+    Inline {
+        words: [u64; INLINE_WORDS],
+        len: u8,
+    },
+    Long(Words),
 }
 
-impl Inline {
-    #[inline(always)]
-    fn fits(words: &[u64]) -> bool {
-        (2..=INLINE_WORDS).contains(&words.len())
+impl Wide {
+    fn new(key: &Words) -> Self {
+        let (mut words, len) = ([0; INLINE_WORDS], key.as_slice().len());
+        let Some(start) = INLINE_WORDS.checked_sub(len) else { return Self::Long(key.clone()) };
+        words[start..].copy_from_slice(key.as_slice());
+        Self::Inline { words, len: len as u8 }
     }
 
-    fn new(key: &[u64]) -> Self {
-        let mut words = [0; INLINE_WORDS];
-        words[INLINE_WORDS - key.len()..].copy_from_slice(key);
-        Self { words, len: key.len() }
-    }
-
-    /// It goes by the length of `key`, so that the words can be read before its own length is.
     #[inline(always)]
     fn is(&self, key: &[u64]) -> bool {
-        let own = &self.words[INLINE_WORDS.saturating_sub(key.len())..];
-        own.iter().zip(key).all(|(a, b)| a == b) && self.len == key.len()
+        // It goes by the length of `key`, so that the words can be read before its own length is.
+        match (INLINE_WORDS.checked_sub(key.len()), self) {
+            (Some(start), Self::Inline { words, len }) => {
+                usize::from(*len) == key.len()
+                    && words[start..].iter().zip(key).all(|(a, b)| a == b)
+            }
+            (None, Self::Long(words)) => words.as_slice() == key,
+            _ => false,
+        }
     }
 }
 
-impl AsRef<[u64]> for Inline {
+impl AsRef<[u64]> for Wide {
     #[inline(always)]
     fn as_ref(&self) -> &[u64] {
-        &self.words[INLINE_WORDS.saturating_sub(self.len)..]
+        match self {
+            Self::Inline { words, len } => &words[INLINE_WORDS.saturating_sub((*len).into())..],
+            Self::Long(words) => words.as_slice(),
+        }
     }
 }
 
 /// What an entry with this key takes besides its value.
 #[inline]
 pub(crate) fn entry_bytes(key: &Key) -> usize {
-    let words = key.words.as_slice();
-    ENTRY_BYTES + if Inline::fits(words) { size_of::<Inline>() } else { size_of_val(words) }
+    ENTRY_BYTES
+        + match key.words.as_slice() {
+            [_] => size_of::<u64>(),
+            words if words.len() <= INLINE_WORDS => size_of::<Wide>(),
+            words => size_of::<Wide>() + size_of_val(words),
+        }
 }
 
 impl<T: Send + Sync + 'static> Map<T> {
@@ -105,41 +116,39 @@ impl<T: Send + Sync + 'static> Map<T> {
             let builder = papaya::HashMap::builder().hasher(Prehashed::default());
             builder.shared_collector(budget.collector.clone()).build()
         }
-        Self { compact: new(budget), inline: new(budget) }
+        Self { narrow: new(budget), wide: new(budget) }
     }
 
     /// It is good for both maps, since they have one collector.
     #[inline(always)]
     pub(super) fn guard(&self) -> LocalGuard<'_> {
-        self.compact.guard()
+        self.narrow.guard()
     }
 
     #[cfg(test)]
     pub(super) fn len(&self) -> usize {
-        self.compact.len() + self.inline.len()
+        self.narrow.len() + self.wide.len()
     }
 
     /// Makes room for more keys like this one.
     pub(super) fn reserve(&self, like: &Key, more: usize, guard: &LocalGuard<'_>) {
-        match Inline::fits(like.words.as_slice()) {
-            true => self.inline.reserve(more, guard),
-            false => self.compact.reserve(more, guard),
+        match like.words.as_slice() {
+            [_] => self.narrow.reserve(more, guard),
+            _ => self.wide.reserve(more, guard),
         }
     }
 
     #[inline]
     pub(super) fn insert(&self, key: &Key, standing: Standing, item: T, guard: &LocalGuard<'_>) {
-        if Inline::fits(key.words.as_slice()) {
-            let words = Inline::new(key.words.as_slice());
-            self.inline.insert(Resident { words, standing }, item, guard);
-        } else {
-            self.compact.insert(Resident { words: key.words.clone(), standing }, item, guard);
-        }
+        match *key.words.as_slice() {
+            [word] => self.narrow.insert(Resident { words: [word], standing }, item, guard),
+            _ => self.wide.insert(Resident { words: Wide::new(&key.words), standing }, item, guard),
+        };
     }
 
     pub(super) fn at<'g>(&self, at: ByPlace, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
-        let compact = self.compact.get_key_value(&at, guard).map(Entry::of);
-        compact.or_else(|| self.inline.get_key_value(&at, guard).map(Entry::of))
+        let narrow = self.narrow.get_key_value(&at, guard).map(Entry::of);
+        narrow.or_else(|| self.wide.get_key_value(&at, guard).map(Entry::of))
     }
 
     /// Gives the entry as `Ok` if it has been removed, and as `Err` if it stays.
@@ -158,12 +167,12 @@ impl<T: Send + Sync + 'static> Map<T> {
                 }
             };
         }
-        from!(compact).or_else(|| from!(inline))
+        from!(narrow).or_else(|| from!(wide))
     }
 
     /// If a map is moving to a new table, this finishes that before it returns.
     pub(super) fn iter<'g>(&self, guard: &'g LocalGuard<'_>) -> impl Iterator<Item = Entry<'g, T>> {
-        self.compact.iter(guard).map(Entry::of).chain(self.inline.iter(guard).map(Entry::of))
+        self.narrow.iter(guard).map(Entry::of).chain(self.wide.iter(guard).map(Entry::of))
     }
 }
 
@@ -185,16 +194,16 @@ pub(super) struct ByPlace {
 impl Probe for OneWord {
     #[inline(always)]
     fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
-        map.compact.get_key_value(&self, guard).map(Entry::of)
+        map.narrow.get_key_value(&self, guard).map(Entry::of)
     }
 }
 
 impl Probe for KeyRef<'_> {
     #[inline]
     fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
-        match Inline::fits(self.words) {
-            true => map.inline.get_key_value(&self, guard).map(Entry::of),
-            false => map.compact.get_key_value(&self, guard).map(Entry::of),
+        match self.words {
+            [_] => map.narrow.get_key_value(&self, guard).map(Entry::of),
+            _ => map.wide.get_key_value(&self, guard).map(Entry::of),
         }
     }
 }
@@ -202,9 +211,9 @@ impl Probe for KeyRef<'_> {
 impl Probe for OfHit<'_> {
     #[inline(always)]
     fn find<'g, T>(self, map: &Map<T>, guard: &'g LocalGuard<'_>) -> Option<Entry<'g, T>> {
-        match Inline::fits(self.0.words) {
-            true => map.inline.get_key_value(&self, guard).map(Entry::of),
-            false => map.compact.get_key_value(&self.0, guard).map(Entry::of),
+        match self.0.words {
+            [_] => map.narrow.get_key_value(&self.0, guard).map(Entry::of),
+            _ => map.wide.get_key_value(&self, guard).map(Entry::of),
         }
     }
 }
@@ -243,13 +252,13 @@ macro_rules! probes {
 
 probes! {
     ByPlace: |at, resident| at.hash,
-        Words => at.place == resident.standing.place,
-        Inline => at.place == resident.standing.place;
-    OneWord: |key, resident| short(key.hash), Words => resident.words == Words::One(key.word);
+        [u64; 1] => at.place == resident.standing.place,
+        Wide => at.place == resident.standing.place;
+    OneWord: |key, resident| short(key.hash), [u64; 1] => resident.words == [key.word];
     KeyRef<'_>: |key, resident| short(key.hash),
-        Words => key.words == resident.words.as_slice(),
-        Inline => resident.words.is(key.words);
-    OfHit<'_>: |key, resident| short(key.0.hash), Inline => resident.words.is(key.0.words);
+        [u64; 1] => resident.words == key.words,
+        Wide => resident.words.is(key.words);
+    OfHit<'_>: |key, resident| short(key.0.hash), Wide => resident.words.is(key.0.words);
 }
 
 impl<W: AsRef<[u64]>> Hash for Resident<W> {

@@ -200,8 +200,14 @@ impl Counters {
     pub(crate) fn record_local_hit(&self, cache: &str, thread: usize) {
         match self.hits.get(thread) {
             Some(row) if LevelFilter::current() < Level::TRACE => row.raise(0, 1),
-            _ => self.record(cache, Outcome::LocalHit, "fresh"),
+            _ => self.record_local_hit_slowly(cache),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn record_local_hit_slowly(&self, cache: &str) {
+        self.record(cache, Outcome::LocalHit, "fresh");
     }
 
     pub(crate) fn calls(&self) -> u64 {
