@@ -6,6 +6,8 @@ use std::sync::{Arc, Weak};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
+use super::pool::Pool;
+
 pub(crate) const DEFAULT_MAX_MEMORY: u64 = 256 << 20;
 
 /// A cache, as the budget sees it.
@@ -31,8 +33,7 @@ pub(crate) struct Budget {
     max: AtomicU64,
     used: AtomicU64,
     accounts: Mutex<Vec<Account>>,
-    /// Frees the entries of every cache, once no reader can be looking at them.
-    pub(super) collector: Arc<seize::Collector>,
+    pub(super) pool: Arc<Pool>,
 }
 
 impl Budget {
@@ -41,7 +42,7 @@ impl Budget {
             max: DEFAULT_MAX_MEMORY.into(),
             used: 0.into(),
             accounts: Mutex::default(),
-            collector: Arc::default(),
+            pool: Arc::default(),
         }
     }
 

@@ -4,10 +4,11 @@
 //! makes the entry larger, which a key of one word would pay for in vain, and so there are two maps.
 
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
-use papaya::{Equivalent, LocalGuard};
+use papaya::{Equivalent, Guard, LocalGuard};
+use seize::Collector;
 
-use super::Budget;
 use super::order::Place;
 use crate::key::{Key, KeyRef, OneWord, Prehashed, Words};
 use crate::sync::atomic::AtomicU8;
@@ -109,14 +110,21 @@ pub(crate) fn entry_bytes(key: &Key) -> usize {
 }
 
 impl<T: Send + Sync + 'static> Map<T> {
-    pub(super) fn new(budget: &Budget) -> Self {
+    pub(super) fn new(collector: &Arc<Collector>) -> Self {
         fn new<K: Send + 'static, T: Send + 'static>(
-            budget: &Budget,
+            collector: &Arc<Collector>,
         ) -> papaya::HashMap<K, T, Prehashed> {
             let builder = papaya::HashMap::builder().hasher(Prehashed::default());
-            builder.shared_collector(budget.collector.clone()).build()
+            builder.shared_collector(collector.clone()).build()
         }
-        Self { narrow: new(budget), wide: new(budget) }
+        Self { narrow: new(collector), wide: new(collector) }
+    }
+
+    pub(super) fn clear(&self) {
+        let guard = self.guard();
+        self.narrow.clear(&guard);
+        self.wide.clear(&guard);
+        guard.flush();
     }
 
     /// It is good for both maps, since they have one collector.

@@ -6,8 +6,11 @@
 mod budget;
 mod map;
 mod order;
+mod pool;
 #[cfg(test)]
 mod tests;
+
+use std::sync::Arc;
 
 pub(crate) use papaya::{Guard, LocalGuard};
 
@@ -16,6 +19,7 @@ use self::map::{ByPlace, Entry, Map, Standing, short};
 pub(crate) use self::map::{OfHit, Probe, entry_bytes};
 pub(crate) use self::order::{Cost, Order};
 use self::order::{Place, Queue};
+use self::pool::Pool;
 use crate::key::{Key, KeyRef, split};
 use crate::sync::atomic::Ordering::*;
 
@@ -39,8 +43,15 @@ const IN_MAIN: u8 = 1;
 /// comes back would leave a trail of tombstones, which makes the map copy itself.
 const REMOVED: u8 = 2;
 
-pub(crate) struct Table<T> {
+pub(crate) struct Table<T: Send + Sync + 'static> {
     map: Map<T>,
+    pool: Arc<Pool>,
+}
+
+impl<T: Send + Sync + 'static> Drop for Table<T> {
+    fn drop(&mut self) {
+        self.pool.give_back(&mut self.map);
+    }
 }
 
 impl Standing {
@@ -66,7 +77,7 @@ impl Order {
 
 impl<T: Send + Sync + 'static> Table<T> {
     pub(crate) fn new(budget: &Budget) -> Self {
-        Self { map: Map::new(budget) }
+        Self { map: budget.pool.take(), pool: budget.pool.clone() }
     }
 
     /// Keeps what is read from being freed. Take it before the lock on the order, so that whatever

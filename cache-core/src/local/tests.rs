@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::hash::Hasher;
 
 use super::*;
 use crate::sync::explore;
@@ -28,12 +29,13 @@ impl Local {
     }
 }
 
-/// Odd numbers have an identity, and share their address with the even number before them.
+/// Odd numbers have an identity, and share their address with the even number before them. Some
+/// identities are too long for the key to lie inside its entry.
 fn key(n: u64) -> Key {
     Key::encode(
         &(n / 2),
         Some(&|identity| {
-            if n % 2 == 1 {
+            for _ in 0..n % 2 * (n % 16) {
                 identity.write_u8(1)
             }
         }),
@@ -97,5 +99,25 @@ fn removed_entries_never_outnumber_the_others_by_much() {
             }
         }
         assert!(local.1.len() == 100 && local.0.map.len() <= 265);
+    });
+}
+
+#[test]
+fn a_table_that_is_dropped_frees_its_own_items_and_none_that_is_being_read() {
+    explore(1, || {
+        let (budget, items) = (Budget::new(), [Arc::new(0), Arc::new(1)]);
+        let [(kept, mut order), (dropped, _)] = items.each_ref().map(|item| {
+            let (table, mut order) = (Table::new(&budget), Order::new(10));
+            let cost = Cost { weight: 1, bytes: 1 };
+            table.insert(&mut order, (&key(0), item.clone(), cost), |_| false, &table.guard());
+            (table, order)
+        });
+        let reading = kept.guard();
+        kept.insert(&mut order, (&key(0), Arc::new(2), Cost::default()), |_| false, &reading);
+        drop(dropped);
+        assert_eq!(Arc::strong_count(&items[0]), 2);
+        drop(reading);
+        assert_eq!(items.each_ref().map(Arc::strong_count), [1, 1]);
+        assert_eq!(Table::<Arc<i32>>::new(&budget).map.len(), 0);
     });
 }
