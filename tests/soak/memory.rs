@@ -6,7 +6,7 @@ use futures::StreamExt;
 
 use crate::{ms, setting};
 
-/// Runs `step` for each number up to a hundredth of `full` for each unit of scale. After the first
+/// Runs `step` for each number up to `SOAK_SCALE` hundredths of `full`, or for a few. After the first
 /// half, which fills every bound, the heap may grow by less than a byte for each step.
 fn assert_flat(
     what: &str,
@@ -14,7 +14,7 @@ fn assert_flat(
     redis: Option<(RedisServer, bool)>,
     step: impl AsyncFn(&Backend, &Cache<u64, u64>, u64),
 ) {
-    let steps = full / 100 * setting("SOAK_SCALE").unwrap_or(1);
+    let steps = setting("SOAK_SCALE").map_or((full / 100).min(40_000), |scale| full / 100 * scale);
     // Allocations are counted for each thread, and here every task runs on this one.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let (backend, _server) = match redis {
