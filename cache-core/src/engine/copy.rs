@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::local_hash;
-use crate::node::{Node, Proof, Tag, Witness};
+use crate::node::{Group, Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
 use crate::value::{Erased, Value};
@@ -107,7 +107,7 @@ pub(super) struct Basis {
 pub(super) struct LocalCopy {
     /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with details, [`is_fresh`](Self::is_fresh) sets it.
     good_until: AtomicInstant,
-    /// The node's count of dead tags when `good_until` was last found to hold.
+    /// Its group's count of dead tags when `good_until` was last found to hold.
     seen_deaths: AtomicU32,
     /// As in its details, or zero.
     tagger: u32,
@@ -120,7 +120,18 @@ pub(super) struct LocalCopy {
 impl LocalCopy {
     /// The caller must check that it is not [spent](Self::is_spent) afterwards.
     #[inline]
-    pub(super) fn new(value: Erased, Basis { cache, times, details }: Basis, node: &Node) -> Self {
+    pub(super) fn new(
+        value: Erased,
+        Basis { cache, times, details }: Basis,
+        node: &Node,
+        group: Group,
+    ) -> Self {
+        cache.count_in(group);
+        if let Some(details) = &details {
+            let named = details.tags.as_deref().unwrap_or_default();
+            let witnessed = details.witnesses.iter().map(|witness| &witness.tag);
+            named.iter().chain(witnessed).for_each(|tag| tag.count_in(group));
+        }
         let good_until = AtomicInstant::new(if details.is_none() {
             times.fresh_until
         } else {
@@ -128,7 +139,7 @@ impl LocalCopy {
         });
         Self {
             good_until,
-            seen_deaths: node.tags.deaths().into(),
+            seen_deaths: node.tags.deaths(group).into(),
             tagger: details.as_ref().map_or(0, |details| details.tagger),
             value,
             details,
@@ -183,17 +194,17 @@ impl LocalCopy {
     /// The test of a hit, which reads neither the tags, the details nor the exact clock. `trust` is
     /// from [`least_trust`].
     #[inline(always)]
-    pub(super) fn is_surely_fresh(&self, node: &Node, trust: u64) -> bool {
+    pub(super) fn is_surely_fresh(&self, node: &Node, group: Group, trust: u64) -> bool {
         let trusted_until =
             Instant::from_nanos(node.hearing.heard_until().as_nanos().saturating_add(trust));
-        self.seen_deaths.load(Acquire) == node.tags.deaths()
+        self.seen_deaths.load(Acquire) == node.tags.deaths(group)
             && self.good_until.get().min(trusted_until).is_surely_ahead()
     }
 
     /// The full test, which the next hits are spared if it holds.
     #[cold]
-    pub(super) fn is_fresh(&self, node: &Node, local_ttl: Duration) -> bool {
-        let deaths = node.tags.deaths();
+    pub(super) fn is_fresh(&self, node: &Node, group: Group, local_ttl: Duration) -> bool {
+        let deaths = node.tags.deaths(group);
         let (trusted_until, is_unbroken) = self.trusted_until(node, local_ttl);
         let mut until = self.times().fresh_until;
         let deadline = until.min(trusted_until);

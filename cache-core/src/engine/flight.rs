@@ -284,7 +284,7 @@ impl Engine {
         } else {
             if self.hub.remote.is_some() {
                 // Its details are in the processor's cache now, and may not be at its first hit.
-                copy.is_fresh(&self.node, self.settings().local_ttl);
+                self.is_fresh(&copy);
             }
             state.sweep_at = state.sweep_at.min(copy.times().stand_in_until);
             let evicted = self.table.insert(

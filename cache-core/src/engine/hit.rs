@@ -159,15 +159,16 @@ impl Engine {
     ) -> Option<&'g LocalCopy> {
         let copy = self.table.read(key, guard)?;
         let is_hit = copy.has_tags_of(tagger)
-            && (copy.is_surely_fresh(&self.node, self.trust.load(Relaxed)) || self.is_fresh(copy))
+            && (copy.is_surely_fresh(&self.node, self.group, self.trust.load(Relaxed))
+                || self.is_fresh(copy))
             && !(self.verifies.load(Relaxed) && self.draw_check());
         is_hit.then_some(copy)
     }
 
     #[cold]
     #[inline(never)]
-    fn is_fresh(&self, copy: &LocalCopy) -> bool {
-        copy.is_fresh(&self.node, self.settings().local_ttl)
+    pub(super) fn is_fresh(&self, copy: &LocalCopy) -> bool {
+        copy.is_fresh(&self.node, self.group, self.settings().local_ttl)
     }
 
     #[inline(always)]

@@ -53,7 +53,7 @@ pub use self::ticket::Ticket;
 use crate::clock::Instant;
 use crate::hub::Hub;
 use crate::local::{Order, Table};
-use crate::node::{Node, Recent, Tag, TagId, Target, Topic};
+use crate::node::{Group, Node, Recent, Tag, TagId, Target, Topic};
 use crate::observe::{Count, Counters, LoadTimer};
 use crate::policy::{Recipe, Rules, Settings};
 use crate::sync::Mutex;
@@ -85,6 +85,7 @@ pub struct Partition {
 pub struct Engine {
     table: Table<LocalCopy>,
     node: Arc<Node>,
+    group: Group,
     identifies: bool,
     /// As [`copy::least_trust`] gives it. Without Redis, it has no end.
     trust: AtomicU64,
@@ -122,7 +123,7 @@ struct State {
     marks: Marks,
     /// The tag that all of the cache's copies have. It is replaced once it is dead.
     tag: Arc<Tag>,
-    /// A sweep is due when the first copy runs out, or when the node's count of dead tags is another.
+    /// A sweep is due when the first copy runs out, or when its group's count of dead tags is another.
     sweep_at: Instant,
     swept_deaths: u32,
 }
@@ -172,6 +173,7 @@ impl Engine {
         let engine = Arc::new(Self {
             table: Table::new(&hub.budget),
             node: hub.node.clone(),
+            group: hub.node.tags.next_group(),
             identifies,
             trust: u64::MAX.into(),
             verifies: false.into(),

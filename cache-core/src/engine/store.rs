@@ -380,7 +380,8 @@ impl Load {
     fn end_with(&mut self, value: Erased, basis: Basis, is_kept: bool, now: Instant) {
         let (engine, flight) = (&*self.lead.engine, &self.lead.flight);
         let cost = engine.cost(&flight.key, &value, &basis);
-        let (copy, guard) = (LocalCopy::new(value, basis, &engine.node), engine.table.guard());
+        let (copy, guard) =
+            (LocalCopy::new(value, basis, &engine.node, engine.group), engine.table.guard());
         let mut state = engine.state.lock();
         let mut for_waiters = None;
         if state.flights.get(flight).is_some_and(|record| record.waiters.is_some()) {

@@ -20,7 +20,7 @@ pub(crate) use self::event::{Event, Listener, News, TagId, Target, Topic};
 use self::hearing::Hearing;
 use self::recent::Moment;
 pub(crate) use self::recent::Recent;
-pub(crate) use self::tags::{Pinned, Tag, Tags, Token};
+pub(crate) use self::tags::{Group, Pinned, Tag, Tags, Token};
 pub(crate) use self::witness::{Proof, Witness};
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::{Key, local_hash};

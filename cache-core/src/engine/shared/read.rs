@@ -212,7 +212,7 @@ impl Engine {
             .map(|value| Hit::new(value, Source::Shared, basis.clone(), self.node.clock.now()));
         self.replace_copy(
             flight,
-            to_keep.map(|value| (cost, LocalCopy::new(value, basis, &self.node))),
+            to_keep.map(|value| (cost, LocalCopy::new(value, basis, &self.node, self.group))),
         );
         Ok(Ok(hit))
     }

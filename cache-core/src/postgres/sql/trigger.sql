@@ -1,5 +1,5 @@
 declare
-    tags text[];  -- Null stands for every tag.
+    tags text[];  -- It may have two dimensions, one for the rows. Null stands for every tag.
     most integer := {{max_rows}} * %2$s;
     seen bigint;
 begin
@@ -21,15 +21,15 @@ begin
         elsif tg_op = 'UPDATE' then
             most := 2 * most;
             tags := array(
-                select unnest(%1$s) from old_rows r
+                select %1$s from old_rows r
                 union all
-                select unnest(%1$s) from new_rows r
-                limit 2 * {{max_rows}} * %2$s + 1
+                select %1$s from new_rows r
+                limit 2 * {{max_rows}} + 1
             );
         elsif tg_op = 'INSERT' then
-            tags := array(select unnest(%1$s) from new_rows r limit {{max_rows}} * %2$s + 1);
+            tags := array(select %1$s from new_rows r limit {{max_rows}} + 1);
         elsif tg_op = 'DELETE' then
-            tags := array(select unnest(%1$s) from old_rows r limit {{max_rows}} * %2$s + 1);
+            tags := array(select %1$s from old_rows r limit {{max_rows}} + 1);
         elsif current_setting('transaction_isolation') = 'read committed' and not row_security_active(tg_relid) then
             -- TRUNCATE has locked the table, and this sees every row that is about to go.
             execute 'select array(select unnest(' || %1$L || ') from ' || tg_relid::regclass || ' r limit $1)'
@@ -50,10 +50,8 @@ begin
 
     if tags is null or cardinality(tags) > most then
         tags := %3$s;
-    elsif cardinality(tags) > 100 then
+    elsif cardinality(tags) > 100 or not tags @> tags then -- An array with a null does not contain itself.
         tags := array(select distinct tag from unnest(tags) tag where tag is not null);
-    else
-        tags := array_remove(tags, null);
     end if;
     if cardinality(tags) = 0 then
         return null;
