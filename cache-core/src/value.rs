@@ -64,7 +64,8 @@ macro_rules! erased {
     };
 }
 
-erased!(U64(u64) I64(i64) U32(u32) I32(i32) Bool(bool));
+// A batch keeps each of its values in an `Option`.
+erased!(U64(u64) I64(i64) U32(u32) I32(i32) Bool(bool) MaybeU64(Option<u64>) MaybeI64(Option<i64>));
 
 impl std::fmt::Debug for Erased {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

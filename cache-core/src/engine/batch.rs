@@ -169,7 +169,7 @@ impl Round {
             let mut state = ticket.engine().state.lock();
             for flight in tickets.iter().filter_map(Ticket::flight) {
                 if let Some(record) = state.flights.get(flight) {
-                    record.load = ticket.frame.id.1;
+                    record.load = ticket.0.frame.id.1;
                 }
             }
         }
@@ -211,10 +211,10 @@ impl Round {
         let shared = self
             .tickets
             .get(self.speaker)
-            .map(|speaker| (speaker.frame.collector.clone(), speaker.ended));
+            .map(|speaker| (speaker.0.frame.collector.clone(), speaker.0.ended));
         let fill = |(nth, mut ticket): (usize, Ticket)| {
             if let Some((collector, ended)) = &shared {
-                (ticket.frame.collector, ticket.ended) = (collector.clone(), *ended);
+                (ticket.0.frame.collector, ticket.0.ended) = (collector.clone(), *ended);
             }
             unconstrained(ticket.fill(value(nth)))
         };
@@ -224,7 +224,7 @@ impl Round {
 
     fn bound_reads(&self) {
         let Some(speaker) = self.tickets.get(self.speaker) else { return };
-        let Some(mut reads) = speaker.frame.collector.as_ref().map(|reads| reads.lock()) else {
+        let Some(mut reads) = speaker.0.frame.collector.as_ref().map(|reads| reads.lock()) else {
             return;
         };
         let (engine, most) = (speaker.engine(), (MAX_DEPENDENCIES / self.tickets.len()).max(8));

@@ -26,7 +26,10 @@ use crate::observe::Count;
 /// [`decline`](Self::decline), [`withhold`](Self::withhold) or [`fail`](Self::fail). If the ticket is
 /// dropped instead, a waiter takes over.
 #[must_use]
-pub struct Ticket {
+pub struct Ticket(pub(super) Box<Turn>);
+
+/// It is large, and a ticket is moved many times.
+pub(super) struct Turn {
     role: Role,
     /// Where the loader's own cached reads are gathered.
     pub(super) frame: Frame,
@@ -65,7 +68,7 @@ impl Role {
 impl Ticket {
     #[inline]
     fn new(role: Role, load: u64, started: Instant) -> Self {
-        let mut ticket = Self {
+        let mut ticket = Self(Box::new(Turn {
             role,
             frame: Frame::default(),
             watch: None,
@@ -73,8 +76,8 @@ impl Ticket {
             ended: started,
             span: None,
             overdue: None,
-        };
-        ticket.frame.id = (Arc::as_ptr(ticket.engine()).addr(), load);
+        }));
+        ticket.0.frame.id = (Arc::as_ptr(ticket.engine()).addr(), load);
         ticket.engine().stats.bump(Count::Load);
         ticket
     }
@@ -119,7 +122,7 @@ impl Ticket {
     /// The hit that its result is to be compared with.
     #[inline]
     pub(super) fn checked(&self) -> Option<&Hit> {
-        if let Role::Verify(check) = &self.role { Some(&check.hit) } else { None }
+        if let Role::Verify(check) = &self.0.role { Some(&check.hit) } else { None }
     }
 
     /// Whether its result is only to be compared with a hit, for `verify`.
@@ -128,33 +131,33 @@ impl Ticket {
     }
 
     pub(super) fn report_to(&mut self, watch: Box<Watch>) {
-        self.watch = Some(watch);
+        self.0.watch = Some(watch);
     }
 
     /// The cache that it is a turn in.
     #[inline]
     pub fn engine(&self) -> &Arc<Engine> {
-        self.role.engine()
+        self.0.role.engine()
     }
 
     pub(super) fn flight(&self) -> Option<&FlightRef> {
-        if let Role::Lead(load) = &self.role { Some(&load.lead.flight) } else { None }
+        if let Role::Lead(load) = &self.0.role { Some(&load.lead.flight) } else { None }
     }
 
     /// Whether the result will be neither kept nor shared, whatever it is.
     #[inline]
     pub fn is_pass(&self) -> bool {
-        !matches!(self.role, Role::Lead(_))
+        !matches!(self.0.role, Role::Lead(_))
     }
 
     /// Whether the key has a value that is still usable.
     pub fn is_refresh(&self) -> bool {
-        matches!(&self.role, Role::Lead(load) if load.lead.is_refresh)
+        matches!(&self.0.role, Role::Lead(load) if load.lead.is_refresh)
     }
 
     /// Whether the result makes no difference to the cache, so that nobody need look at it.
     pub fn is_uncached(&self) -> bool {
-        matches!(self.role, Role::Uncached(_) | Role::Bypass(_))
+        matches!(self.0.role, Role::Uncached(_) | Role::Bypass(_))
     }
 
     /// Whether it is the turn to load this call's key. A refresh asks again in the background,
@@ -169,7 +172,7 @@ impl Ticket {
 
     /// The value that would stand in if the load failed now, for a loader that can revalidate it.
     pub fn expired(&self) -> Option<Hit> {
-        if let Role::Lead(load) = &self.role { load.stand_in() } else { None }
+        if let Role::Lead(load) = &self.0.role { load.stand_in() } else { None }
     }
 
     /// Polls the loader, which loads this many `keys`, in its span and with its reads tracked.
@@ -180,7 +183,7 @@ impl Ticket {
         poll: &mut dyn FnMut() -> Poll<()>,
     ) -> Poll<()> {
         let refresh = self.is_refresh();
-        let Self { role, frame, span, .. } = self;
+        let Turn { role, frame, span, started, ended, .. } = &mut *self.0;
         let engine = role.engine();
         let span = span.get_or_insert_with(|| {
             tracing::info_span!("cache_load", cache = &*engine.name, keys, refresh)
@@ -197,18 +200,18 @@ impl Ticket {
                 )
             }
         });
-        self.ended = engine.node.clock.now();
-        engine.load_timer.record(self.ended, self.started);
+        *ended = engine.node.clock.now();
+        engine.load_timer.record(*ended, *started);
         Poll::Ready(())
     }
 
     /// Is ready once, when a load that an expired value could stand in for has passed `max_load`.
     pub(super) fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Role::Lead(load) = &self.role else { return Poll::Pending };
-        if self.overdue.is_none() {
-            self.overdue = load.time_left().map(|left| Box::pin(tokio::time::sleep(left)));
+        let Role::Lead(load) = &self.0.role else { return Poll::Pending };
+        if self.0.overdue.is_none() {
+            self.0.overdue = load.time_left().map(|left| Box::pin(tokio::time::sleep(left)));
         }
-        let Some(timer) = &mut self.overdue else { return Poll::Pending };
+        let Some(timer) = &mut self.0.overdue else { return Poll::Pending };
         ready!(timer.as_mut().poll(cx));
         *timer = Box::pin(tokio::time::sleep(cache_options::LONGEST));
         Poll::Ready(())
@@ -217,7 +220,7 @@ impl Ticket {
     /// Notes that the caller gets this expired value in place of a load that hangs.
     pub(super) fn settle_for(&self, stand_in: Hit) -> Hit {
         self.engine().stats.bump(Count::StandIn);
-        if let Some(watch) = &self.watch {
+        if let Some(watch) = &self.0.watch {
             watch.saw(self.engine(), &stand_in.basis);
         }
         stand_in
@@ -278,7 +281,7 @@ impl Ticket {
     /// What the load has read. A batch's tickets share that, and so does a task that outlives the load.
     #[inline]
     fn take_reads(&mut self) -> Option<Box<Reads>> {
-        let collector = self.frame.collector.take()?;
+        let collector = self.0.frame.collector.take()?;
         Some(Box::new(
             Arc::try_unwrap(collector)
                 .map_or_else(|shared| shared.lock().clone(), parking_lot::Mutex::into_inner),
@@ -290,8 +293,8 @@ impl Ticket {
     pub fn fill(mut self, value: &dyn Any) -> Soon<Kept> {
         if self.is_uncached() {
             return self.refuse(Kept::No);
-        } else if let Role::Verify(check) = self.role {
-            check.conclude(Some(value), self.watch.as_deref());
+        } else if let Role::Verify(check) = self.0.role {
+            check.conclude(Some(value), self.0.watch.as_deref());
             return Soon::ready(Kept::No);
         }
         let mut reads = self.take_reads();
@@ -300,7 +303,7 @@ impl Ticket {
         }
         let engine = self.engine();
         let Some(life) = engine.verdict(value) else { return self.refuse(Kept::No) };
-        if let Role::Pass(engine, key) = &self.role {
+        if let Role::Pass(engine, key) = &self.0.role {
             let mut state = engine.state.lock();
             state.marks.remove(key);
             // The origin works again, so later callers can wait for the flight.
@@ -309,11 +312,11 @@ impl Ticket {
             self.tell_outer(&Kept::No);
             return Soon::ready(Kept::No);
         }
-        match (Draft::new(engine, value, life, self.ended, reads), self) {
-            (Some(draft), Self { role: Role::Lead(load), watch, .. }) => {
-                load.store(draft.loaded_for(watch))
+        match Draft::new(engine, value, life, self.0.ended, reads) {
+            Some(draft) if let Role::Lead(load) = self.0.role => {
+                load.store(draft.loaded_for(self.0.watch))
             }
-            (_, ticket) => ticket.refuse(Kept::No),
+            _ => self.refuse(Kept::No),
         }
     }
 
@@ -324,15 +327,15 @@ impl Ticket {
 
     fn refuse(self, kept: Kept) -> Soon<Kept> {
         self.tell_outer(&kept);
-        match self.role {
+        match self.0.role {
             Role::Lead(load) => return load.decline(kept),
             Role::Pass(engine, key) => {
                 let guard = engine.table.guard();
                 let mut state = engine.state.lock();
                 // A copy that came while this load ran is newer than its result.
-                if engine.table.peek(&key, &guard).is_none_or(|copy| copy.born < self.started) {
+                if engine.table.peek(&key, &guard).is_none_or(|copy| copy.born < self.0.started) {
                     engine.drop_copy(&mut state, &key, &guard);
-                    state.marks.set(&key, Mark::Declined, self.ended);
+                    state.marks.set(&key, Mark::Declined, self.0.ended);
                 }
             }
             Role::Verify(check) => check.conclude(None, None),
@@ -345,7 +348,7 @@ impl Ticket {
     fn tell_outer(&self, kept: &Kept) {
         let cache =
             if let Kept::NotAfterReading(inner) = kept { inner } else { &self.engine().name };
-        match (&self.role, &self.watch) {
+        match (&self.0.role, &self.0.watch) {
             (Role::Bypass(_), _) => {}
             (_, Some(watch)) => watch.declined(cache),
             // A call whose key is of no use has no entry to watch.
@@ -358,7 +361,7 @@ impl Ticket {
     /// those who wait load for themselves.
     pub fn withhold(self) {
         self.tell_outer(&Kept::No);
-        if let Role::Lead(load) = self.role {
+        if let Role::Lead(load) = self.0.role {
             load.withhold();
         }
     }
@@ -367,7 +370,7 @@ impl Ticket {
     /// error shows the entry to be wrong, and it is removed.
     pub fn fail(self, may_stand_in: bool) -> Option<Hit> {
         let engine = self.engine().clone();
-        let stand_in = match self.role {
+        let stand_in = match self.0.role {
             Role::Lead(load) => load.fail(may_stand_in),
             role => {
                 engine.stats.bump(Count::LoadError);
@@ -375,7 +378,7 @@ impl Ticket {
                 if let Role::Verify(check) = role { Some(check.hit) } else { None }
             }
         }?;
-        if let Some(watch) = self.watch {
+        if let Some(watch) = self.0.watch {
             watch.saw(&engine, &stand_in.basis);
         }
         Some(stand_in)
