@@ -69,7 +69,9 @@ impl Wakeup {
         database: &Database,
         outbox: Outbox<'_>,
     ) -> Duration {
-        let (is_busy, found_changes) = (self.last_change.elapsed() < BUSY, changes > 0);
+        // A pause and a round together can take longer than `BUSY`, however fast the changes come.
+        let (is_busy, found_changes) =
+            (changes > 1 || self.last_change.elapsed() < BUSY, changes > 0);
         if found_changes {
             self.last_change = Instant::now();
         }
