@@ -25,7 +25,7 @@ const LONGEST_POLL: Duration = Duration::from_millis(50);
 
 /// After a round the feed waits one [`SHORTEST_POLL`] for each change that it found, up to this many.
 /// A round's fixed cost is then spread over more changes, just when the database is busy.
-const MAX_PACE: u64 = 7;
+const MAX_PACE: u64 = 10;
 
 /// Changes that are closer together than this keep the feed awake.
 const BUSY: Duration = Duration::from_millis(10);

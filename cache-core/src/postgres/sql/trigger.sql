@@ -1,8 +1,8 @@
 declare
     tags text[];  -- It may have two dimensions, one for the rows. Null stands for every tag.
-    most integer := {{max_rows}} * %2$s;
-    seen bigint;
+    seen bigint;  -- It stays null in a trigger for statements.
 begin
+    -- Each transaction pays for every expression that it meets, so the common path has few.
     if tg_level = 'ROW' then
         -- Counts the transaction's rows. A rollback to a savepoint takes the count back too.
         seen := 1 + coalesce(nullif(current_setting(%4$L, true), ''), '0')::bigint;
@@ -13,19 +13,18 @@ begin
 
     -- Nothing is written in this block, so it takes no transaction id of its own.
     begin
-        if tg_level = 'ROW' then
-            if seen <= {{max_rows}} then
-                tags := (select %1$s from (select old.*) r where tg_op <> 'INSERT')
-                    || (select %1$s from (select new.*) r where tg_op <> 'DELETE');
-            end if;
-        elsif tg_op = 'UPDATE' then
-            most := 2 * most;
+        if seen is null and tg_op = 'UPDATE' then
             tags := array(
                 select %1$s from old_rows r
                 union all
                 select %1$s from new_rows r
                 limit 2 * {{max_rows}} + 1
             );
+        elsif tg_level = 'ROW' then
+            if seen <= {{max_rows}} then
+                tags := (select %1$s from (select old.*) r where tg_op <> 'INSERT')
+                    || (select %1$s from (select new.*) r where tg_op <> 'DELETE');
+            end if;
         elsif tg_op = 'INSERT' then
             tags := array(select %1$s from new_rows r limit {{max_rows}} + 1);
         elsif tg_op = 'DELETE' then
@@ -33,7 +32,7 @@ begin
         elsif current_setting('transaction_isolation') = 'read committed' and not row_security_active(tg_relid) then
             -- TRUNCATE has locked the table, and this sees every row that is about to go.
             execute 'select array(select unnest(' || %1$L || ') from ' || tg_relid::regclass || ' r limit $1)'
-            into tags using most + 1;
+            into tags using {{max_rows}} * %2$s + 1;
         end if;
     exception when others then
         -- A column has been dropped or renamed, say. The write must stand all the same.
@@ -48,13 +47,16 @@ begin
         end if;
     end;
 
-    if tags is null or cardinality(tags) > most then
-        tags := %3$s;
-    elsif cardinality(tags) > 100 or not tags @> tags then -- An array with a null does not contain itself.
-        tags := array(select distinct tag from unnest(tags) tag where tag is not null);
-    end if;
-    if cardinality(tags) = 0 then
-        return null;
+    -- An array with a null does not contain itself.
+    if (cardinality(tags) between 1 and 100 and tags @> tags) is not true then
+        if tags is null or cardinality(tags) > {{max_rows}} * %2$s * (1 + (tg_op = 'UPDATE')::integer) then
+            tags := %3$s;
+        else
+            tags := array(select distinct tag from unnest(tags) tag where tag is not null);
+        end if;
+        if cardinality(tags) = 0 then
+            return null;
+        end if;
     end if;
     insert into {{schema}}.outbox (size, tags) values (coalesce(cardinality(tags), {{max_tags}} + 1), tags);
 
