@@ -45,7 +45,7 @@ pub(super) struct Worker {
     term: String,
     claimed_at: Instant,
     next_tick: Instant,
-    /// What had committed at the last round. Each tick starts anew, in case that left rows behind.
+    /// What had committed at the last round. A tick that finds an old row starts anew.
     cursor: Snapshot,
     /// What the last look at the catalog found wrong.
     problem: Option<FeedError>,
@@ -145,7 +145,10 @@ impl Worker {
             return Ok(0);
         }
         if is_tick {
-            self.cursor = Snapshot::before_all();
+            // Starting anew reads every dead row, so it is only for when the cursor may have passed one by.
+            if is_asked || self.report.lock().lag.is_none_or(|lag| lag > TICK / 10) {
+                self.cursor = Snapshot::before_all();
+            }
             self.check_layout(&connection).await?;
         }
         self.round(&connection).await
