@@ -191,11 +191,15 @@ impl Registry {
     /// Drops the caches that are empty, have no handle, and were not called since the last sweep.
     pub(crate) fn sweep(&self) {
         let mut caches = self.caches.lock();
-        caches.retain(|_, Named { cache, calls, .. }| {
+        let idle = caches.extract_if(|_, Named { cache, calls, .. }| {
             let is_unused = Arc::strong_count(cache) == 1 && cache.is_disposable();
-            !is_unused || std::mem::replace(calls, cache.counters().calls()) != *calls
+            is_unused && std::mem::replace(calls, cache.counters().calls()) == *calls
         });
+        let idle: Vec<_> = idle.collect();
         caches.shrink_to_fit();
+        // Dropping a cache frees values, whose `Drop` may use a cache.
+        drop(caches);
+        drop(idle);
         self.roster.lock().caches.retain(|cache| cache.strong_count() > 0);
     }
 

@@ -158,7 +158,8 @@ impl Worker {
         if let Some(open) = self.connection.clone().filter(|open| !open.is_closed()) {
             return Ok(open);
         }
-        self.next_tick = Instant::now();
+        // After a failover, new transactions can have ids that the cursor has passed.
+        (self.next_tick, self.cursor) = (Instant::now(), Snapshot::before_all());
         Ok(self.connection.insert(Arc::new(self.database.connect().await?)).clone())
     }
 
