@@ -55,6 +55,8 @@ async fn populate(node: &Backend) -> cache_core::Permit {
     page(node, "first").await;
     node.preloaded_set("ids").replace([1_u64, 2, 1000]).await.unwrap();
     node.preloaded_set("names").replace(["Ada".to_owned()]).await.unwrap();
+    node.preloaded_set("names").insert(["Grace".to_owned()]).await.unwrap();
+    node.rate_limiter("partner", 50, secs(1)).set_limit(9).await.unwrap();
     let limiter = node.limiter("partner", 3).for_key("acme").lease(MINUTE);
     limiter.set_limit(5).await.unwrap();
     limiter.label("order 7").try_acquire().await.unwrap()
@@ -92,6 +94,9 @@ fn dump(redis: &RedisServer) -> Vec<String> {
                 }
                 let value = if value.iter().all(|byte| (32..127).contains(byte)) {
                     String::from_utf8(value).unwrap()
+                } else if field.starts_with("c0:") {
+                    // A change to a set starts with its position, which is a time.
+                    format!("{} {}", String::from_utf8_lossy(&value[..16]), hex(&value[16..]))
                 } else {
                     hex(&value)
                 };
@@ -110,11 +115,9 @@ fn bytes_of(word: &str) -> Vec<u8> {
         };
         return words.split(' ').enumerate().flat_map(pack).collect();
     }
-    let Some(digits) = word.strip_prefix("bytes ") else { return word.into() };
-    (0..digits.len())
-        .step_by(2)
-        .map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap())
-        .collect()
+    let Some((text, digits)) = word.split_once("bytes ") else { return word.into() };
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    text.trim_end().bytes().chain((0..digits.len()).step_by(2).map(byte)).collect()
 }
 
 /// Hides the times and the random ids, but not their lengths.
@@ -175,6 +178,10 @@ on_redis! {
             assert_eq!(page_of(&node, "second", (!file.ends_with("v1.txt")).then_some("pages")).await, "first");
             assert_eq!(node.preloaded_set::<u64>("ids").contains(&1000).await, Ok(true));
             assert_eq!(node.preloaded_set::<String>("names").contains("Ada").await, Ok(true));
+            if !file.ends_with("v1.txt") {
+                assert_eq!(node.preloaded_set::<String>("names").contains("Grace").await, Ok(true));
+                assert_eq!(node.rate_limiter("partner", 50, secs(1)).usage().await.unwrap().limit, 9);
+            }
             let limiter = node.limiter("partner", 3).for_key("acme");
             assert_eq!((limiter.usage().await.unwrap().limit, limiter.holders().await.unwrap()[0].label.as_str()), (5, "order 7"));
             for notice in notices {
