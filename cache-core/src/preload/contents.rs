@@ -48,12 +48,19 @@ impl<T: Member> Contents<T> {
     where
         T: Borrow<Q>,
     {
-        let is_flipped = |tables: &Tables<T>| {
-            let hash = local_hash(item);
-            let table = tables[table_of(hash)].as_ref();
-            table.is_some_and(|table| table.find(hash, |other| T::borrow(other) == item).is_some())
-        };
-        self.loaded.contains(item) != self.flipped.as_deref().is_some_and(is_flipped)
+        self.loaded.contains(item)
+            != self.flipped.as_deref().is_some_and(|tables| Self::is_in(tables, item))
+    }
+
+    /// It stays out of line, so that a lookup in a set without changes is small enough to inline.
+    #[inline(never)]
+    fn is_in<Q: Eq + Hash + ?Sized>(tables: &Tables<T>, item: &Q) -> bool
+    where
+        T: Borrow<Q>,
+    {
+        let hash = local_hash(item);
+        let table = tables[table_of(hash)].as_ref();
+        table.is_some_and(|table| table.find(hash, |other| T::borrow(other) == item).is_some())
     }
 
     pub(super) fn change(is_insert: bool, items: impl IntoIterator<Item = T>) -> Change {
