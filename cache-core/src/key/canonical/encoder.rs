@@ -1,9 +1,4 @@
-//! The canonical form of a `Serialize` value: a sequence of `u64` words.
-//!
-//! Each item starts with a header, whose low byte is a [`kind`] and whose other bytes hold a
-//! small number or a length. Every item says where it ends, which makes the form injective.
-//! Integers lose their width, and maps and hash sets their order, so equal values encode alike.
-//! Whole words are faster to write, hash and compare than bytes.
+//! The serializer that writes the canonical form.
 
 use std::fmt::Display;
 use std::io::Write as _;
@@ -11,99 +6,7 @@ use std::io::Write as _;
 use serde::ser::{self, Serialize};
 use smallvec::SmallVec;
 
-/// The low byte of a header. These numbers are part of the stored format.
-pub(super) mod kind {
-    /// The header holds the number.
-    pub const UINT: u8 = 0;
-    /// The header holds the complement of the number.
-    pub const NEGATIVE: u8 = 1;
-    /// Two words follow, low then high.
-    pub const WIDE_UINT: u8 = 2;
-    pub const WIDE_NEGATIVE: u8 = 3;
-    /// The bits of an `f64` follow.
-    pub const FLOAT: u8 = 4;
-    pub const BOOL: u8 = 5;
-    /// The header holds a length in bytes, which follow in little-endian words padded with zeros.
-    pub const STR: u8 = 6;
-    pub const BYTES: u8 = 7;
-    /// The name of a type, variant or field, laid out as a string.
-    pub const NAME: u8 = 8;
-    pub const DIGEST: u8 = 9;
-    pub const UNIT: u8 = 10;
-    pub const NONE: u8 = 11;
-    pub const SOME: u8 = 12;
-    /// Items follow until `END`.
-    pub const SEQ: u8 = 13;
-    pub const MAP: u8 = 14;
-    pub const END: u8 = 15;
-    /// Starts a key that has an identity, and holds the length of its address. It is never stored.
-    pub const IDENTITY: u8 = 16;
-}
-
-/// A header holds the numbers below this.
-pub(super) const SMALL: u64 = 1 << 56;
-
-#[inline(always)]
-pub(super) fn header(kind: u8, small: u64) -> u64 {
-    small << 8 | u64::from(kind)
-}
-
-/// Where the words go.
-pub(crate) trait Sink {
-    /// Whether it builds a key, for which order matters and the width of numbers does not.
-    const IS_KEY: bool;
-
-    fn push(&mut self, word: u64);
-
-    #[inline(always)]
-    fn extend(&mut self, words: &[[u8; 8]]) {
-        words.iter().for_each(|word| self.push(u64::from_le_bytes(*word)));
-    }
-
-    /// How many words it has.
-    fn position(&self) -> usize {
-        0
-    }
-
-    /// Sorts the items that begin at `starts`. The last one runs to the end.
-    fn sort(&mut self, _starts: &[usize], _order_is_chance: bool) {}
-
-    /// May take a string or some bytes whole, in place of their words.
-    #[inline(always)]
-    fn takes_whole(&mut self, _bytes: &[u8]) -> bool {
-        false
-    }
-
-    #[inline(always)]
-    fn note(&mut self, _: Note) {}
-
-    /// Lets it see only every nth item of a sequence of this length, each standing for n.
-    #[inline(always)]
-    fn sample(&mut self, _len: usize) -> usize {
-        1
-    }
-}
-
-/// What a [`Sink`] for values learns besides the words.
-#[derive(Clone, Copy)]
-pub(crate) enum Note {
-    /// The next item takes this many bytes in place.
-    Item(usize),
-    /// A number, a flag or a `None` takes about this many.
-    Number(usize),
-    /// A string or some bytes take this many on the heap.
-    Heap(usize),
-    /// A struct starts. A variant has no name here, since a deserializer is not told it.
-    Struct(&'static str),
-    Field(&'static str),
-    /// `skip_serializing_if` has left out this field.
-    SkippedField(&'static str),
-    StructEnd,
-    /// A map of unknown length starts, as for a struct with `flatten`.
-    OpenMap,
-    /// The sequence that was sampled at this rate has ended.
-    SampleEnd(usize),
-}
+use super::{Note, SMALL, Sink, header, kind};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -121,7 +24,7 @@ pub(crate) struct Encoder<S>(pub(crate) S);
 
 impl<S: Sink> Encoder<S> {
     #[inline(always)]
-    pub(super) fn header(&mut self, kind: u8, small: u64) {
+    pub(in crate::key) fn header(&mut self, kind: u8, small: u64) {
         self.0.push(header(kind, small));
     }
 
@@ -137,7 +40,7 @@ impl<S: Sink> Encoder<S> {
     }
 
     #[inline(always)]
-    pub(super) fn bytes(&mut self, kind: u8, bytes: &[u8]) {
+    pub(in crate::key) fn bytes(&mut self, kind: u8, bytes: &[u8]) {
         self.header(kind, bytes.len() as u64);
         if kind != kind::NAME {
             self.0.note(Note::Heap(bytes.len()));
