@@ -23,6 +23,9 @@ use crate::{FeedHealth, RedisError};
 /// How often each node tries to take or renew the lease, and its holder looks at the catalog.
 const TICK: Duration = Duration::from_millis(500);
 
+/// A row that has waited this long may be one that the cursor has passed by.
+const OVERDUE: Duration = Duration::from_millis(50);
+
 /// After a failure a node waits for longer than a tick, so that another gets the lease first.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -45,7 +48,7 @@ pub(super) struct Worker {
     term: String,
     claimed_at: Instant,
     next_tick: Instant,
-    /// What had committed at the last round. A tick that finds an old row starts anew.
+    /// What had committed at the last round. It goes back to the start if a row is [`OVERDUE`].
     cursor: Snapshot,
     /// What the last look at the catalog found wrong.
     problem: Option<FeedError>,
@@ -145,8 +148,8 @@ impl Worker {
             return Ok(0);
         }
         if is_tick {
-            // Starting anew reads every dead row, so it is only for when the cursor may have passed one by.
-            if is_asked || self.report.lock().lag.is_none_or(|lag| lag > TICK / 10) {
+            // Reading from the start also goes through every deleted row that is not vacuumed yet.
+            if is_asked || self.report.lock().lag.is_none_or(|lag| lag > OVERDUE) {
                 self.cursor = Snapshot::before_all();
             }
             self.check_layout(&connection).await?;

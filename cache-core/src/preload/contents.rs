@@ -49,12 +49,12 @@ impl<T: Member> Contents<T> {
         T: Borrow<Q>,
     {
         self.loaded.contains(item)
-            != self.flipped.as_deref().is_some_and(|tables| Self::is_in(tables, item))
+            != self.flipped.as_deref().is_some_and(|tables| Self::is_flipped(tables, item))
     }
 
     /// It stays out of line, so that a lookup in a set without changes is small enough to inline.
     #[inline(never)]
-    fn is_in<Q: Eq + Hash + ?Sized>(tables: &Tables<T>, item: &Q) -> bool
+    fn is_flipped<Q: Eq + Hash + ?Sized>(tables: &Tables<T>, item: &Q) -> bool
     where
         T: Borrow<Q>,
     {

@@ -1,8 +1,8 @@
 declare
     tags text[];  -- It may have two dimensions, one for the rows. Null stands for every tag.
-    seen bigint;  -- It stays null in a trigger for statements.
+    seen bigint;
 begin
-    -- Each transaction pays for every expression that it meets, so the common path has few.
+    -- Each expression that is reached adds to every write, so a plain UPDATE reaches few.
     if tg_level = 'ROW' then
         -- Counts the transaction's rows. A rollback to a savepoint takes the count back too.
         seen := 1 + coalesce(nullif(current_setting(%4$L, true), ''), '0')::bigint;
@@ -13,7 +13,7 @@ begin
 
     -- Nothing is written in this block, so it takes no transaction id of its own.
     begin
-        if seen is null and tg_op = 'UPDATE' then
+        if tg_level = 'STATEMENT' and tg_op = 'UPDATE' then
             tags := array(
                 select %1$s from old_rows r
                 union all
@@ -47,7 +47,7 @@ begin
         end if;
     end;
 
-    -- An array with a null does not contain itself.
+    -- A few tags without a null are stored as they are. An array with a null does not contain itself.
     if (cardinality(tags) between 1 and 100 and tags @> tags) is not true then
         if tags is null or cardinality(tags) > {{max_rows}} * %2$s * (1 + (tg_op = 'UPDATE')::integer) then
             tags := %3$s;
