@@ -83,12 +83,14 @@ await step('the history of that spike is there as the page opens', async () => {
   const hasSpike = async node => {
     const response = await fetch(`${node.origin}/cache/api/history`, { headers: { authorization: `Bearer ${TOKEN}` } })
     const { fleet: { caches } } = await response.json()
-    return caches['shop::prices']?.hits?.some(Boolean)
+    // The spike may span two steps, and the first may have little more than its one miss.
+    const { hits = [], calls } = caches['shop::prices'] ?? {}
+    return hits.some((rate, at) => rate > 0.96 * calls[at])
   }
   for (const node of nodes) await eventually(() => hasSpike(node), 400)
   await page.reload()
   await sees('shop::prices')
-  assert.match(await cache('shop::prices').locator('.line').first().getAttribute('d'), /^M\d/)
+  assert.match(await cache('shop::prices').locator('.line').first().getAttribute('d'), /,0\.\d/)
 })
 
 await step('caches are sorted and filtered, and a low hit rate is not green', async () => {
