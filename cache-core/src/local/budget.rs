@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::pool::Pool;
+use super::pool::CurrentPool;
 
 pub(crate) const DEFAULT_MAX_MEMORY: u64 = 256 << 20;
 
@@ -33,7 +33,7 @@ pub(crate) struct Budget {
     max: AtomicU64,
     used: AtomicU64,
     accounts: Mutex<Vec<Account>>,
-    pub(super) pool: Arc<Pool>,
+    pub(super) pool: CurrentPool,
 }
 
 impl Budget {
@@ -42,7 +42,7 @@ impl Budget {
             max: DEFAULT_MAX_MEMORY.into(),
             used: 0.into(),
             accounts: Mutex::default(),
-            pool: Arc::default(),
+            pool: CurrentPool::default(),
         }
     }
 

@@ -77,7 +77,8 @@ impl Order {
 
 impl<T: Send + Sync + 'static> Table<T> {
     pub(crate) fn new(budget: &Budget) -> Self {
-        Self { map: budget.pool.take(), pool: budget.pool.clone() }
+        let (map, pool) = budget.pool.take();
+        Self { map, pool }
     }
 
     /// Keeps what is read from being freed. Take it before the lock on the order, so that whatever

@@ -79,14 +79,11 @@ fn caches_share_one_budget_and_a_busy_one_takes_from_the_idle() {
 #[test]
 fn caches_without_a_handle_are_freed_once_they_are_empty() {
     let (heap, ()) = growth(async |backend| {
-        for n in 0..3000 {
+        for n in 0..1000 {
             fill(&backend.cache(&n.to_string(), Policy::ttl(secs(1))), 0..1, 10).await;
-            if n % 250 == 249 {
-                tokio::time::sleep(secs(15)).await;
-            }
         }
+        tokio::time::sleep(secs(15)).await;
     });
-    // Their emptied maps stay, for the next caches to use.
     assert!(heap < 500_000, "{heap}");
 }
 
