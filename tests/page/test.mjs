@@ -19,7 +19,16 @@ page.on('pageerror', error => faults.push(error.stack))
 page.on('request', request => request.url().startsWith(origin) || faults.push(request.url()))
 page.on('dialog', dialog => faults.push(dialog.message()))
 
-const step = async (name, run) => { await run(); console.log(`ok: ${name}`) }
+async function step (name, run) {
+  try {
+    await run()
+    console.log(`ok: ${name}`)
+  } catch (error) {
+    console.error(`failed: ${name}\nThe page shows:\n${await page.innerText('body')}`)
+    throw error
+  }
+}
+
 const sees = (text, root = page) => root.getByText(text).filter({ visible: true }).first().waitFor()
 const press = (name, root = page) => root.getByRole('button', { name, exact: true }).first().click()
 const focused = () => page.evaluate(() => document.activeElement.ariaLabel ?? document.activeElement.textContent)
@@ -168,6 +177,20 @@ await step('the keyboard alone finds an entry, backs out, and drops it', async (
   for (const key of ['Enter', 'Tab', 'Enter']) await page.keyboard.press(key)
   await sees('Dropped 1 entry by the tag product:9', outcome)
   assert.equal(await focused(), 'URL, tag or key')
+})
+
+await step('a question that is asked again at once still takes its answer', async () => {
+  await shop('/products/11')
+  await search('product:11')
+  await press('Drop', found)
+  await found.getByText('Drop', { exact: true }).evaluate(async drop => {
+    const closed = new Promise(resolve => document.addEventListener('close', resolve, { capture: true, once: true }))
+    document.querySelector('dialog [value=no]').click()
+    drop.click()
+    await closed
+  })
+  await confirm('Drop')
+  await sees(/Dropped .* by the tag product:11/, outcome)
 })
 
 await step('a node that has never used a limit shows it, and a label with markup stays text', async () => {

@@ -13,9 +13,15 @@ function ask ({ question, effect, verb }) {
   fill($('#question-title'), question)
   fill($('#question-effect'), effect)
   fill($('[value=yes]', dialog), verb)
-  dialog.returnValue = 'no'
   dialog.showModal()
-  return new Promise(resolve => { dialog.onclose = () => resolve(dialog.returnValue === 'yes') })
+  // The `close` event will not do: it comes late, and could answer the next question.
+  return new Promise(resolve => {
+    dialog.oncancel = () => resolve(false)
+    $('form', dialog).onsubmit = ({ submitter }) => {
+      dialog.close()
+      resolve(submitter.value === 'yes')
+    }
+  })
 }
 
 // Only a success goes away by itself.
