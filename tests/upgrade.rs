@@ -28,7 +28,8 @@ async fn main() {
         until(&step, async || limiter.in_use().await.unwrap() == 2).await;
         assert!(limiter.try_acquire().await.is_err());
     };
-    for (writer, how) in ["old", "new"].into_iter().flat_map(|writer| ["key", "tag", "clear", "drop"].map(|how| (writer, how))) {
+    let steps = ["old", "new"].into_iter().flat_map(|writer| ["key", "tag", "clear", "drop"].map(|how| (writer, how)));
+    for (writer, how) in steps.chain([("new", "pattern"), ("new", "pattern again")]) {
         let step = format!("{writer} {how}");
         let tag = step.clone();
         let cache: Cache<(String, u32), u8> = node.cache(&step, Policy::ttl(Duration::from_secs(600))).tags(move |_| [tag.clone()]);
@@ -41,6 +42,8 @@ async fn main() {
             "key" => cache.invalidate(&key).await.unwrap(),
             "tag" => node.invalidate_tag(&step).await.unwrap(),
             "clear" => cache.clear().await.unwrap(),
+            #[cfg(feature = "new")]
+            "pattern" | "pattern again" => cache_core::adapter::invalidate_pattern(&node, "new {how}").await.unwrap(),
             _ => drop(cache.invalidate_on_drop(&key)),
         }
         meet(format!("{step}: written")).await;

@@ -6,6 +6,7 @@
 
 use std::any::TypeId;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,13 +22,15 @@ pub use crate::fleet::{
     Activity, CacheActivity, Entry, Findings, FleetReport, History, LimitActivity, LimitKind,
     Match, NodeReport, Override, RateActivity, Subject,
 };
+use crate::hub::Write;
 pub use crate::key::{Identify, Identity, is_plain};
+use crate::node::{TagId, Target};
 pub use crate::observe::{CacheReport, LimitReport, Outcome, SnapshotReport};
 pub use crate::policy::{Lifetime, Tuning};
 use crate::registry::Owner;
 pub use crate::value::Erased;
 use crate::value::Functions;
-use crate::{Backend, Policy, Value};
+use crate::{Backend, Error, Policy, Value};
 
 /// Whose entries an engine shares in Redis.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +64,20 @@ pub fn engine<K: ?Sized, V: Value + Serialize + DeserializeOwned>(
         },
         Ok(owner),
     )
+}
+
+/// Invalidates every tag that a pattern such as `item:{id}` can give, in one step, as a database's
+/// feed does for a bulk change. Redis keeps each pattern that it is given, so they must be few.
+///
+/// # Errors
+///
+/// As for [`Backend::invalidate_tag`].
+pub async fn invalidate_pattern(backend: &Backend, pattern: &str) -> Result<(), Error> {
+    let target = Target::Tag(TagId::of_pattern(pattern));
+    match backend.hub().invalidate(target, Duration::ZERO, Write::Done) {
+        Some(unsent) => unsent.send().await,
+        None => Ok(()),
+    }
 }
 
 /// A cryptographic digest of a value's canonical form and its identity, which is the same in every process.

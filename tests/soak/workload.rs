@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use cache_core::adapter::invalidate_pattern;
 use cache_core::{Backend, Budget, Cache, Policy};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
@@ -16,6 +17,11 @@ use crate::ms;
 
 const TAGS: u64 = 4;
 const LEASE: Duration = ms(300);
+
+/// Half of the tags match `0:{n}`, and the others `1:{n}`.
+fn tag_of(key: u64) -> String {
+    format!("{}:{}", key % 2, key % TAGS)
+}
 
 struct Recorder {
     began: Instant,
@@ -170,7 +176,7 @@ impl Client {
                     Policy::refresh(ms(30), kind.ttl()).lease(LEASE).local_ttl(LOCAL_TTL),
                 ),
             };
-            cache.tags(|key: &u64| [(key % TAGS).to_string()])
+            cache.tags(|key: &u64| [tag_of(*key)])
         });
         let outer = ["middle", "outer"].map(|name| {
             backend.cache(name, Policy::ttl(ms(60_000)).lease(LEASE).local_ttl(LOCAL_TTL))
@@ -250,7 +256,7 @@ impl Client {
                 let loading = &mut loading;
                 sleep(delay).await;
                 if kind == Kind::Late {
-                    keys.iter().for_each(|key| cache_core::tag((key % TAGS).to_string()));
+                    keys.iter().for_each(|key| cache_core::tag(tag_of(*key)));
                 }
                 loading.ending = if fails { Ending::Error } else { Ending::Value };
                 if fails {
@@ -309,21 +315,24 @@ impl Client {
         rng: &mut Rng,
     ) {
         let (start, cache) = (self.recorder.now(), &self.caches[kind as usize]);
+        let tagged_alike = |step: u64| -> Vec<Entry> {
+            let kinds = [Kind::Plain, Kind::Refresh, Kind::Local, Kind::Late];
+            let keys = (key % step..KEYS).step_by(step as usize);
+            keys.flat_map(|key| kinds.map(|kind| (kind, key))).collect()
+        };
         let (outcome, covered) = match rng.u8(..40) {
             0 => {
                 (timeout(patience, cache.clear()).await, (0..KEYS).map(|key| (kind, key)).collect())
             }
             1..4 => {
-                let keys = (key % TAGS..KEYS).step_by(TAGS as usize);
-                let covered = keys
-                    .flat_map(|key| {
-                        [Kind::Plain, Kind::Refresh, Kind::Local, Kind::Late]
-                            .map(|kind| (kind, key))
-                    })
-                    .collect();
+                let tag = tag_of(key);
+                (timeout(patience, self.backend.invalidate_tag(&tag)).await, tagged_alike(TAGS))
+            }
+            39 => {
+                let pattern = format!("{}:{{n}}", key % 2);
                 (
-                    timeout(patience, self.backend.invalidate_tag(&(key % TAGS).to_string())).await,
-                    covered,
+                    timeout(patience, invalidate_pattern(&self.backend, &pattern)).await,
+                    tagged_alike(2),
                 )
             }
             4..16 if kind != Kind::Late => {

@@ -29,6 +29,13 @@ impl Key {
         text
     }
 
+    /// The string that it was made of, unless it is another kind of key.
+    pub(crate) fn as_text(&self) -> Option<String> {
+        let mut words = self.address_words().iter().copied();
+        let header = words.next().filter(|header| *header as u8 == kind::STR)?;
+        String::from_utf8(bytes(&mut words, header >> 8)).ok()
+    }
+
     /// Whether this is a digest, which is how Redis names a long key.
     pub(crate) fn is_digest(&self) -> bool {
         self.address_words().first().is_some_and(|header| *header as u8 == kind::DIGEST)

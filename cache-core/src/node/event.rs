@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Pattern;
 use crate::key::Key;
 
 /// Something that can be invalidated.
@@ -21,6 +22,8 @@ pub(crate) enum TagId {
     /// Every entry of one cache has this tag.
     Cache(Arc<str>),
     Named(Key),
+    /// Every named tag that matches. Nothing has this tag; it is only ever invalidated.
+    Matching(Pattern),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

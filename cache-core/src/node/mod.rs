@@ -2,6 +2,7 @@
 
 mod event;
 mod hearing;
+mod pattern;
 mod recent;
 mod tags;
 mod witness;
@@ -18,6 +19,8 @@ use tokio::sync::Notify;
 
 pub(crate) use self::event::{Event, Listener, News, TagId, Target, Topic};
 use self::hearing::Hearing;
+pub(crate) use self::pattern::Pattern;
+use self::pattern::RecentPatterns;
 use self::recent::Moment;
 pub(crate) use self::recent::Recent;
 pub(crate) use self::tags::{Group, Pinned, Tag, Tags, Token};
@@ -43,6 +46,7 @@ pub(crate) struct Node {
     nonces: AtomicU64,
     /// When each tag was last invalidated, and how many invalidations of tags there have been.
     invalidated: Recent,
+    invalidated_patterns: RecentPatterns,
     invalidations: AtomicU64,
     tag_memory: Mutex<Duration>,
     /// Until when a write to each target may still land, and the latest of those times.
@@ -66,6 +70,7 @@ impl Node {
             // The top bit leaves room to count up.
             nonces: (random.hash_one(1) >> 1).into(),
             invalidated: Recent::default(),
+            invalidated_patterns: RecentPatterns::default(),
             invalidations: 0.into(),
             tag_memory: Mutex::new(TAG_MEMORY),
             doubts: Recent::default(),
@@ -130,10 +135,16 @@ impl Node {
     }
 
     pub(crate) fn invalidate(&self, target: &Target) {
-        if let Target::Tag(_) = target {
+        if let Target::Tag(id) = target {
             // This comes first, so that a load which names the tag late finds it here or sees it die.
             let (now, count) = (self.clock.now(), self.invalidations.fetch_add(1, SeqCst) + 1);
-            self.invalidated.record(local_hash(target), (now, count), now, self.tag_memory());
+            let (moment, memory) = ((now, count), self.tag_memory());
+            match id {
+                TagId::Matching(pattern) => {
+                    self.invalidated_patterns.record(pattern, moment, memory)
+                }
+                _ => self.invalidated.record(local_hash(target), moment, now, memory),
+            }
         }
         self.drop_dependents(target);
     }
@@ -164,7 +175,7 @@ impl Node {
                     TagId::Cache(cache) => {
                         self.tell(Some(Topic::Cache(cache.clone())), News::Cleared)
                     }
-                    TagId::Named(_) => {}
+                    TagId::Named(_) | TagId::Matching(_) => {}
                 }
             }
         }
@@ -225,7 +236,13 @@ impl Node {
 
     /// When the tag was last invalidated, and what that made of [`invalidations`](Self::invalidations).
     pub(crate) fn last_invalidation(&self, tag: &Target) -> Moment {
-        self.invalidated.last(local_hash(tag))
+        let by_pattern = self.invalidated_patterns.last(|pattern| pattern.covers(tag));
+        let by_name = self.invalidated.last(local_hash(tag));
+        (by_name.0.max(by_pattern.0), by_name.1.max(by_pattern.1))
+    }
+
+    pub(crate) fn last_invalidation_of_any_pattern(&self) -> Instant {
+        self.invalidated_patterns.last(|_| true).0
     }
 
     pub(crate) fn tag_memory(&self) -> Duration {

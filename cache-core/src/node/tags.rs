@@ -186,6 +186,8 @@ impl Tags {
         };
         if *target == Target::Tag(TagId::All) {
             table.tags.drain().for_each(|(_, tag)| kill(tag));
+        } else if let Target::Tag(TagId::Matching(pattern)) = target {
+            table.tags.extract_if(|held, _| pattern.covers(held)).for_each(|(_, tag)| kill(tag));
         } else if !table.tags.is_empty() {
             table.tags.remove(target).into_iter().for_each(&mut kill);
             if table.has_wide_tags

@@ -2,14 +2,15 @@
 //!
 //! Rows come and go unseen when a partition is attached, detached or dropped, when a table is
 //! replaced, and while a trigger is missing or disabled. All of that shows in the catalog. So the
-//! feed keeps what the catalog last said, and invalidates everything if the difference may hide rows.
+//! feed keeps what the catalog last said, and invalidates a table's patterns if the difference may hide rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::FeedError;
 use super::outbox::Outbox;
+use crate::node::TagId;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Layout {
@@ -21,6 +22,7 @@ struct Layout {
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Member {
     id: u32,
+    patterns: Vec<String>,
     /// Whether it is a partition or a child whose rows are on this server.
     is_local_child: bool,
     /// It changes with the link to the parent, the columns in the patterns, and the triggers for writes.
@@ -32,6 +34,10 @@ struct Member {
 }
 
 impl Member {
+    fn tags(&self) -> impl Iterator<Item = TagId> {
+        self.patterns.iter().map(|pattern| TagId::of_pattern(pattern))
+    }
+
     fn may_have_changed_since(&self, before: &Self) -> bool {
         let saw_truncates =
             before.truncate_trigger.is_some() && before.truncate_trigger == self.truncate_trigger;
@@ -69,30 +75,34 @@ impl Survey {
         Layout::deserialize(&self.before).ok().is_none_or(|before| before != self.now)
     }
 
-    pub(super) async fn may_hide_changes(&self, outbox: Outbox<'_>) -> Result<bool, FeedError> {
-        let (Ok(before), now) = (Layout::deserialize(&self.before), &self.now) else {
-            return Ok(true);
+    /// What must be invalidated, since its rows may have changed unseen.
+    pub(super) async fn suspects(&self, outbox: Outbox<'_>) -> Result<HashSet<TagId>, FeedError> {
+        let now = &self.now.members;
+        let before = match Option::<Layout>::deserialize(&self.before) {
+            Ok(None) => return Ok(now.values().flat_map(Member::tags).collect()),
+            Ok(Some(before)) if before.term == self.now.term => before.members,
+            // Another audience or release has taken changes, and the tables are not known.
+            _ => return Ok([TagId::All].into()),
         };
-        if before.term != now.term || before.members.keys().any(|id| !now.members.contains_key(id))
-        {
-            return Ok(true);
-        }
+        let gone = before.iter().filter(|(id, _)| !now.contains_key(*id));
+        let mut suspects: Vec<_> = gone.map(|(_, member)| member).collect();
         let mut new_partitions = Vec::new();
-        for (id, member) in &now.members {
-            match before.members.get(id) {
+        for (id, member) in now {
+            match before.get(id) {
                 Some(earlier) if !member.may_have_changed_since(earlier) => {}
                 None if member.is_local_child => new_partitions.push(member.id),
-                _ => return Ok(true),
+                _ => suspects.push(member),
             }
         }
-        if new_partitions.is_empty() {
-            return Ok(false);
+        if !new_partitions.is_empty() {
+            let with_rows = format!(
+                "select to_json(array(select id::bigint from unnest(array{new_partitions:?}::oid[]) id \
+                 where pg_relation_size(id) is distinct from 0))"
+            );
+            let with_rows: HashSet<u32> = outbox.connection.query(&with_rows).await?;
+            suspects.extend(now.values().filter(|member| with_rows.contains(&member.id)));
         }
-        let has_rows = format!(
-            "select to_json(bool_or(pg_relation_size(id) is distinct from 0)) \
-             from unnest(array{new_partitions:?}::oid[]) id"
-        );
-        outbox.connection.query(&has_rows).await
+        Ok(suspects.into_iter().flat_map(Member::tags).collect())
     }
 
     pub(super) async fn save(&self, outbox: Outbox<'_>) -> Result<(), FeedError> {

@@ -49,8 +49,9 @@ pub(super) struct Changes {
     pub(super) snapshot: Snapshot,
     read_at: String,
     pub(super) count: u64,
-    /// `None` stands for every tag.
-    pub(super) tags: Option<Vec<String>>,
+    pub(super) tags: Vec<String>,
+    /// Those of the tables whose changed rows are too many, or are not known.
+    pub(super) patterns: Vec<String>,
 }
 
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use postgres_protocol::escape::escape_literal;
 
 use super::tables::Tables;
 
-/// A statement that changes more rows than this invalidates everything.
+/// A statement that changes more rows than this invalidates its table's patterns.
 const MAX_ROWS: usize = 10_000;
 
 /// So does an outbox that holds more tags than this.

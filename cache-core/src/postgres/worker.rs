@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::FeedError;
 use super::connection::{Connection, Database};
 use super::layout::Survey;
-use super::outbox::{LEASE, Lease, Outbox, Reader, Snapshot};
+use super::outbox::{Changes, LEASE, Lease, Outbox, Reader, Snapshot};
 use super::schema::Schema;
 use super::wakeup::Wakeup;
 use crate::hub::{Hub, Write};
@@ -183,15 +183,14 @@ impl Worker {
     }
 
     async fn check_layout(&mut self, connection: &Connection) -> Result<(), FeedError> {
-        let outbox = self.outbox(connection);
-        let survey = Survey::take(outbox).await?;
+        let survey = Survey::take(self.outbox(connection)).await?;
         if survey.differs() {
-            if survey.may_hide_changes(outbox).await? {
-                let feed = &self.name;
-                tracing::info!(feed, "rows may have changed unseen, so everything is invalidated");
-                self.invalidate(TagId::All).await?;
+            let suspects = survey.suspects(self.outbox(connection)).await?;
+            if !suspects.is_empty() {
+                tracing::info!(feed = self.name, ?suspects, "rows may have changed unseen");
+                self.invalidate_tags(Vec::from_iter(suspects), connection).await?;
             }
-            survey.save(outbox).await?;
+            survey.save(self.outbox(connection)).await?;
         }
         self.problem = survey.problems().next();
         Ok(())
@@ -203,13 +202,13 @@ impl Worker {
             return Err(self.in_use());
         }
         if changes.count > 0 {
-            match &changes.tags {
-                Some(tags) => self.invalidate_tags(tags, connection).await?,
-                None => {
-                    tracing::debug!(feed = self.name, "a bulk change invalidates everything");
-                    self.invalidate(TagId::All).await?;
-                }
+            let Changes { tags, patterns, .. } = &changes;
+            if !patterns.is_empty() {
+                tracing::debug!(feed = self.name, ?patterns, "a bulk change");
             }
+            let tags = tags.iter().map(|tag| TagId::Named(Key::of_text(tag)));
+            let patterns = patterns.iter().map(|pattern| TagId::of_pattern(pattern));
+            self.invalidate_tags(patterns.chain(tags).collect(), connection).await?;
             self.outbox(connection).delete(&self.cursor, &changes).await?;
         }
         self.cursor = changes.snapshot;
@@ -221,12 +220,12 @@ impl Worker {
     /// It goes on after a failure, since the other masters of a Cluster may still work.
     async fn invalidate_tags(
         &mut self,
-        tags: &[String],
+        tags: Vec<TagId>,
         connection: &Connection,
     ) -> Result<(), FeedError> {
         let mut outcome = Ok(());
         for batch in tags.chunks(BATCH) {
-            let sends = batch.iter().map(|tag| self.invalidate(TagId::Named(Key::of_text(tag))));
+            let sends = batch.iter().map(|tag| self.invalidate(tag.clone()));
             outcome = join_all(sends).await.into_iter().fold(outcome, Result::and);
             if outcome.is_ok() && self.claimed_at.elapsed() > LEASE / 3 {
                 self.claim(connection).await?;

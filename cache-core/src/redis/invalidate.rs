@@ -6,9 +6,10 @@ use futures::future::join_all;
 
 use super::Remote;
 use super::outbox::{Item, Retention};
-use super::script::{INVALIDATE, Request};
+use super::script::{INVALIDATE, PATTERN, Request};
 use super::supervisor::Backoff;
-use crate::node::{Event, Target};
+use super::wire::pack_pattern;
+use crate::node::{Event, TagId, Target};
 use crate::{Error, RedisError};
 
 /// How many retries are on their way at once.
@@ -62,12 +63,16 @@ impl Remote {
     fn invalidation(&self, item: &Item) -> Request {
         let (doubt, mut notice) = (item.retention.doubt_until - self.node.clock.now(), Vec::new());
         self.write_notice(&Event::Invalidated(item.target.clone()), doubt, &mut notice);
-        INVALIDATE
-            .on(&self.names.of(&item.target))
-            .arg(&self.names.notices)
-            .arg(notice)
-            .millis(item.retention.memory)
-            .millis(doubt)
+        let key = self.names.of(&item.target);
+        let start = |request: Request| {
+            request.arg(&self.names.notices).arg(notice).millis(item.retention.memory)
+        };
+        match &item.target {
+            Target::Tag(TagId::Matching(pattern)) => {
+                start(PATTERN.on(&key)).arg(pack_pattern(pattern)).arg(&self.token_nonce()[..])
+            }
+            _ => start(INVALIDATE.on(&key)).millis(doubt),
+        }
     }
 
     pub(super) async fn retry_invalidations(&self) {

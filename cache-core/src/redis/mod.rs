@@ -2,7 +2,7 @@
 //!
 //! From the bottom up: `client` talks to one server, and `shard` and `link` route requests and hold
 //! the breakers. `supervisor`, `heartbeat` and `notices` keep the node in touch with each master.
-//! `queue`, `read`, `lease`, `tokens` and `invalidate` are the operations on entries.
+//! `queue`, `read`, `lease`, `tokens`, `witnesses` and `invalidate` are the operations on entries.
 
 #[cfg_attr(not(feature = "redis"), path = "no_client.rs")]
 mod client;
@@ -22,6 +22,7 @@ mod shard;
 mod supervisor;
 mod tokens;
 mod wire;
+mod witnesses;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -56,6 +57,7 @@ use self::script::Request;
 use self::shard::{Lane, State};
 use self::supervisor::{Backoff, Started};
 pub(crate) use self::tokens::Need;
+use self::tokens::Reading;
 pub(crate) use self::wire::Slot;
 use crate::node::{Node, Pinned, TagId, Target};
 use crate::{ConnectError, RedisError};
@@ -83,6 +85,8 @@ pub(crate) struct Remote {
     moved: Notify,
     /// The tag that everything has.
     pub(crate) all: Pinned,
+    /// What the latest reading of its token gave.
+    all_reading: Mutex<Option<Arc<Reading>>>,
     runtime: Handle,
     /// Work that a shutdown waits for.
     errands: TaskTracker,
@@ -113,6 +117,7 @@ impl Remote {
             marks: Mutex::default(),
             seen: Mutex::default(),
             moved: Notify::new(),
+            all_reading: Mutex::default(),
             runtime: Handle::current(),
             errands: TaskTracker::new(),
             unused: CancellationToken::new(),

@@ -64,7 +64,7 @@ impl Names {
 
     fn tag(&self, id: &TagId) -> String {
         match id {
-            TagId::All => self.key("all", "", None),
+            TagId::All | TagId::Matching(_) => self.key("all", "", None),
             TagId::Cache(cache) => self.key("cache", cache, None),
             TagId::Named(tag) => self.key("tag", "", Some(tag)),
         }

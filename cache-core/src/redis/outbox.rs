@@ -3,7 +3,7 @@
 //! While one is pending, this node leaves Redis alone for what it covers. Otherwise a read could
 //! overtake it, and bring the old value back. The confirmed ones are sent again if Redis loses them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::clock::{Clock, Instant};
-use crate::node::{TAG_MEMORY, TagId, Target};
+use crate::node::{Pattern, TAG_MEMORY, TagId, Target};
 
 /// Past this many retries they collapse into clears: the first bound in an outage, the second always.
 const MAX_IN_OUTAGE: usize = 10_000;
@@ -62,6 +62,8 @@ struct State {
     /// On their way, in the care of their callers.
     sending: HashMap<Target, Item>,
     retrying: HashMap<Target, Item>,
+    /// The patterns that are pending, and perhaps some that no longer are.
+    patterns: HashSet<Pattern>,
     confirmed: VecDeque<(Instant, Target, Retention)>,
     /// The time of the latest one that has dropped out of `confirmed`.
     forgotten: Option<Instant>,
@@ -75,8 +77,23 @@ impl State {
         {
             retention = retention.and(pending.retention);
         }
+        if let Target::Tag(TagId::Matching(pattern)) = &target {
+            self.patterns.insert(pattern.clone());
+        }
         self.numbered += 1;
         Item { target, retention, number: self.numbered }
+    }
+
+    fn is_pending(&self, target: &Target) -> bool {
+        self.sending.contains_key(target) || self.retrying.contains_key(target)
+    }
+
+    fn covers(&self, target: &Target) -> bool {
+        self.is_pending(target)
+            || self.patterns.iter().any(|pattern| {
+                self.is_pending(&Target::Tag(TagId::Matching(pattern.clone())))
+                    && pattern.covers(target)
+            })
     }
 
     fn retry(&mut self, target: Target, retention: Retention) {
@@ -128,7 +145,11 @@ impl Outbox {
     fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        self.len.store(state.sending.len() + state.retrying.len(), SeqCst);
+        let len = state.sending.len() + state.retrying.len();
+        if len == 0 {
+            state.patterns.clear();
+        }
+        self.len.store(len, SeqCst);
         result
     }
 
@@ -212,10 +233,7 @@ impl Outbox {
     pub(crate) fn covers(&self, targets: impl IntoIterator<Item = Target>) -> bool {
         self.len() > 0 && {
             let state = self.state.lock();
-            let is_pending = |target| {
-                state.sending.contains_key(&target) || state.retrying.contains_key(&target)
-            };
-            targets.into_iter().any(is_pending)
+            targets.into_iter().any(|target| state.covers(&target))
         }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) static MEMBERS: LazyLock<Script> = script!("scripts/members.lua");
 pub(crate) static POST: LazyLock<Script> = script!("scripts/post.lua");
 pub(crate) static SWITCHES: LazyLock<Script> = script!("scripts/switches.lua", announces);
 pub(crate) static INVALIDATE: LazyLock<Script> = script!("scripts/invalidate.lua", announces);
+pub(super) static PATTERN: LazyLock<Script> = script!("scripts/pattern.lua", announces);
 pub(crate) static LIMIT: LazyLock<Script> = script!("scripts/limit.lua", announces);
 pub(crate) static RATE: LazyLock<Script> = script!("scripts/rate.lua");
 pub(crate) static HOLDERS: LazyLock<Script> = script!("scripts/holders.lua", announces);

@@ -1,4 +1,7 @@
 //! The tokens of tags. An entry or a lease counts only while its tags' tokens are current.
+//!
+//! A named tag's token is the sum of its own, that of everything, and those of the invalidated
+//! patterns that it matches. See `pattern.lua`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,11 +10,11 @@ use futures::future::try_join_all;
 
 use super::Remote;
 use super::script::hex;
-use super::wire::{Action, Meta, Op, Slot, parse_id, parse_time, parse_token};
+use super::wire::{Action, Op, Slot, parse_patterns, parse_time, parse_token};
 use crate::RedisError;
 use crate::clock::Instant;
 use crate::key::local_hash;
-use crate::node::{Proof, Tag, Target, Token, Witness};
+use crate::node::{Pattern, Tag, TagId, Target, Token};
 
 /// A token is given this much more life than is needed, so that not every miss has to extend it.
 const SPARE_LIFE: Duration = Duration::from_secs(5);
@@ -27,15 +30,35 @@ pub(crate) struct Need {
     pub(crate) until: Instant,
 }
 
+impl Need {
+    /// Any that this node has no cause to doubt.
+    pub(super) const ANY: Self =
+        Self { since: Instant::LONG_AGO, trusts_notices: true, until: Instant::LONG_AGO };
+}
+
+/// What the key of a token holds. Only that of everything has patterns.
+pub(super) struct Reading {
+    token: Token,
+    patterns: Vec<(Pattern, Token)>,
+}
+
 impl Remote {
     fn remembered(&self, tag: &Tag, need: Need) -> Option<Token> {
-        let mut token = tag.token().filter(|token| token.expires >= need.until)?;
+        let mut token = self.last_read(tag).filter(|token| token.expires >= need.until)?;
         if need.trusts_notices && tag.is_alive() {
             token.checked = self.node.hearing.proven(token.checked)?;
         } else if need.trusts_notices {
             return None;
         }
         (token.checked >= need.since).then_some(token)
+    }
+
+    /// A pattern's invalidation leaves the tag of everything alive, but its key must be read again.
+    fn last_read(&self, tag: &Tag) -> Option<Token> {
+        tag.token().filter(|token| {
+            !matches!(tag.target, Target::Tag(TagId::All))
+                || token.checked > self.node.last_invalidation_of_any_pattern()
+        })
     }
 
     /// The sum of the tokens of everything, of a cache and of named tags, which are `rare`.
@@ -47,12 +70,14 @@ impl Remote {
         rare: Need,
     ) -> Result<Token, RedisError> {
         let all = self.all.get(&self.node.tags);
+        // Each named tag's token has that of everything in it, which a stamp counts once.
+        let add = |sum: Token, named: Token, all: Token| {
+            sum.and(Token { sum: named.sum.wrapping_sub(all.sum), ..named })
+        };
         let known = || {
-            let mut sum = self.remembered(&all, common)?.and(self.remembered(cache, common)?);
-            for tag in named {
-                sum = sum.and(self.remembered(tag, rare)?);
-            }
-            Some(sum)
+            let all = self.remembered(&all, common)?;
+            let sum = all.and(self.remembered(cache, common)?);
+            named.iter().try_fold(sum, |sum, tag| Some(add(sum, self.remembered(tag, rare)?, all)))
         };
         if let Some(stamp) = known() {
             return Ok(stamp);
@@ -62,10 +87,31 @@ impl Remote {
             reads.push(self.token_of(tag, rare));
         }
         let tokens = try_join_all(reads).await?;
-        Ok(tokens[1..].iter().copied().fold(tokens[0], Token::and))
+        let (all, cache) = (tokens[0], tokens[1]);
+        Ok(tokens[2..].iter().fold(all.and(cache), |sum, named| add(sum, *named, all)))
     }
 
     pub(crate) async fn token_of(&self, tag: &Tag, need: Need) -> Result<Token, RedisError> {
+        self.remembered_or(tag, need, async |key| {
+            if matches!(tag.target, Target::Tag(TagId::All)) {
+                return self.read_token_of_all(key, need.until).await;
+            }
+            let (own, inherited) =
+                tokio::try_join!(self.token(key, need.until), self.inherited(&tag.target, need))?;
+            Ok(inherited.map_or(own, |inherited| own.and(inherited)))
+        })
+        .await
+    }
+
+    async fn remembered_or(
+        &self,
+        tag: &Tag,
+        need: Need,
+        read: impl AsyncFnOnce(&Arc<str>) -> Result<Token, RedisError>,
+    ) -> Result<Token, RedisError> {
+        if let Some(token) = self.remembered(tag, need) {
+            return Ok(token);
+        }
         // One caller reads for all. The timeout is for a holder whose future is not being polled.
         let _turn = tokio::time::timeout(self.link.timeout, tag.fetching.lock()).await;
         if let Some(token) = self.remembered(tag, need) {
@@ -77,15 +123,46 @@ impl Remote {
             // Otherwise every read on a Cluster would need the masters that have the common ones.
             // One that is only silent may be answering other nodes.
             let is_dead = matches!(outage, RedisError::Unreachable(_)) && self.hears_any_master();
-            let known = tag.token().filter(|_| need.trusts_notices && tag.is_alive() && is_dead);
+            let known =
+                self.last_read(tag).filter(|_| need.trusts_notices && tag.is_alive() && is_dead);
             return known
                 .map(|token| Token { checked: self.node.clock.now(), ..token })
                 .ok_or(outage);
         }
-        let token = self.token(&key, need.until).await?;
+        let token = read(&key).await?;
         if tag.replace_token(token).is_some_and(|old| old.sum != token.sum) {
             // The tag was invalidated unheard, or Redis lost it.
             self.node.forget(tag);
+        }
+        Ok(token)
+    }
+
+    /// What a named tag's token has besides its own. Other targets have nothing.
+    pub(super) async fn inherited(
+        &self,
+        target: &Target,
+        need: Need,
+    ) -> Result<Option<Token>, RedisError> {
+        if !matches!(target, Target::Tag(TagId::Named(_))) {
+            return Ok(None);
+        }
+        let (all, need) =
+            (self.all.get(&self.node.tags), Need { until: Instant::LONG_AGO, ..need });
+        let read = async |key: &Arc<str>| self.read_token_of_all(key, need.until).await;
+        let checked = self.remembered_or(&all, need, read).await?.checked;
+        // The token and the patterns are from one reading, or the loss of their key could go unseen.
+        Ok(self.all_reading.lock().clone().map(|reading| {
+            let matching = reading.patterns.iter().filter(|(pattern, _)| pattern.covers(target));
+            let sum = matching.fold(reading.token, |sum, (_, token)| sum.and(*token));
+            Token { checked, expires: Instant::NEVER, ..sum }
+        }))
+    }
+
+    async fn read_token_of_all(&self, key: &Arc<str>, until: Instant) -> Result<Token, RedisError> {
+        let reading = self.read_key(key, until).await?;
+        let (token, mut latest) = (reading.token, self.all_reading.lock());
+        if latest.as_ref().is_none_or(|latest| latest.token.checked <= token.checked) {
+            *latest = Some(Arc::new(reading));
         }
         Ok(token)
     }
@@ -100,83 +177,49 @@ impl Remote {
 
     /// Reads the token in this key, and makes it live `until` then.
     pub(crate) async fn token(&self, key: &Arc<str>, until: Instant) -> Result<Token, RedisError> {
+        Ok(self.read_key(key, until).await?.token)
+    }
+
+    async fn read_key(&self, key: &Arc<str>, until: Instant) -> Result<Reading, RedisError> {
         if self.queue.is_behind() {
             return Err(RedisError::Timeout);
         }
         let checked = self.node.clock.now();
         let life = (until - checked) + SPARE_LIFE;
-        let nonce = hex(local_hash(self.node.nonce()));
-        let answer = self
-            .operate(
-                Op::new(Action::Token, key, &Slot::default()).bytes(&nonce).millis_as_text(life),
-            )
-            .await?;
-        let (received, [token, invalidated, doubt, ..]) = (self.node.clock.now(), &answer.fields);
-        let (made, sum) = token
-            .as_deref()
+        let op = Op::new(Action::Token, key, &Slot::default());
+        let answer = self.operate(op.bytes(&self.token_nonce()).millis_as_text(life)).await?;
+        let received = self.node.clock.now();
+        let [token, invalidated, doubt, patterns, ..] =
+            answer.fields.each_ref().map(Option::as_deref);
+        let (token, patterns) = token
             .and_then(parse_token)
+            .zip(parse_patterns(patterns.unwrap_or_default()))
             .ok_or_else(|| RedisError::Refused("a tag's token is damaged".into()))?;
-        let invalidated_micros = parse_time(invalidated.as_deref());
-        Ok(Token {
+        let token_of = |(made, sum), invalidated_micros| Token {
             made,
             sum,
             checked,
             invalidated: received.shifted(answer.micros, invalidated_micros),
             invalidated_micros,
-            doubt_until: received.shifted(answer.micros, parse_time(doubt.as_deref())),
+            doubt_until: received.shifted(answer.micros, parse_time(doubt)),
             expires: checked + life,
+        };
+        // A pattern's token is made by its invalidation.
+        let patterns = patterns
+            .into_iter()
+            .map(|(pattern, its)| (pattern, token_of(its, its.0.saturating_add(1))));
+        Ok(Reading {
+            token: token_of(token, parse_time(invalidated)),
+            patterns: patterns.collect(),
         })
+    }
+
+    pub(super) fn token_nonce(&self) -> [u8; 16] {
+        hex(local_hash(self.node.nonce()))
     }
 
     /// Whether a lease's time of issue and a token's time of invalidation are on one clock.
     pub(crate) fn has_one_clock(&self) -> bool {
         !self.link.server.is_cluster()
-    }
-
-    /// Whether Redis still has what every witness saw, in one round trip. Their keys are made to
-    /// live for at least `life`.
-    pub(crate) async fn confirms(
-        &self,
-        witnesses: &[Witness],
-        life: Duration,
-    ) -> Result<bool, RedisError> {
-        if self.outbox.covers(witnesses.iter().map(|witness| witness.tag.target.clone())) {
-            return Err(RedisError::Unreachable(
-                "an invalidation has not been confirmed yet".into(),
-            ));
-        }
-        let mut checks = Vec::new();
-        for witness in witnesses {
-            let Some(proof) = &witness.proof else { return Ok(false) };
-            checks.push(self.confirms_one(&witness.tag.target, proof, life));
-        }
-        Ok(try_join_all(checks).await?.into_iter().all(|holds| holds))
-    }
-
-    async fn confirms_one(
-        &self,
-        target: &Target,
-        proof: &Proof,
-        life: Duration,
-    ) -> Result<bool, RedisError> {
-        let names = match proof {
-            Proof::Token(_) => ["t".into(), String::new()],
-            Proof::Entry { slot, .. } => [format!("e{slot}"), format!("m{slot}")],
-            Proof::Snapshot { slot, .. } => [format!("s{slot}"), format!("n{slot}")],
-        };
-        let op = Op::new(Action::Get, &self.names.of(target).into(), &Slot::default());
-        let answer = self.operate(op.text(&names[0]).text(&names[1]).millis_as_text(life)).await?;
-        let (first, second) = (answer.fields[0].as_deref(), answer.fields[1].as_deref());
-        Ok(match proof {
-            Proof::Token(sum) => first.and_then(parse_token).is_some_and(|(_, its)| its == *sum),
-            Proof::Entry { first_id, .. } => {
-                let current = second.and_then(Meta::parse).map(|meta| meta.id);
-                current.is_some() && first.map_or(current, parse_id) == Some(*first_id)
-            }
-            Proof::Snapshot { build, position, .. } => {
-                first.is_some_and(|snapshot| snapshot.starts_with(&hex(*build)))
-                    && second.unwrap_or(b" 0").ends_with(format!(" {position}").as_bytes())
-            }
-        })
     }
 }

@@ -4,8 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+
 use super::client::{Fields, from_script};
 use crate::RedisError;
+use crate::node::Pattern;
 
 /// A larger value stays out of Lua when it is read, and travels on a connection of its own.
 pub(super) const BIG: usize = 64 << 10;
@@ -187,6 +190,23 @@ pub(super) fn parse_token(text: &[u8]) -> Option<(u64, u64)> {
     let (made, nonce): (u64, u64) = (made.parse().ok()?, u64::from_str_radix(nonce, 16).ok()?);
     // A late copy of a request can make a token again with the same nonce, but not the same time.
     Some((made, nonce.wrapping_add(made)))
+}
+
+/// A pattern as it stands in a line of the `p` field.
+pub(super) fn pack_pattern(pattern: &Pattern) -> String {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    utf8_percent_encode(&pattern.0, ESCAPED).to_string()
+}
+
+/// A `p` field: each pattern, with its token as [`parse_token`] gives it.
+pub(super) fn parse_patterns(text: &[u8]) -> Option<Vec<(Pattern, (u64, u64))>> {
+    const TOKEN_LEN: usize = 33;
+    let parse = |line: &[u8]| {
+        let (token, pattern) = line.split_at_checked(TOKEN_LEN)?;
+        let pattern = percent_decode(pattern.get(1..).unwrap_or_default()).decode_utf8_lossy();
+        Some((Pattern(pattern.into()), parse_token(token)?))
+    };
+    text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).map(parse).collect()
 }
 
 /// An `at` or a `u` field, in microseconds and rounded up. A missing one is zero.

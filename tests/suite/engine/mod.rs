@@ -10,6 +10,7 @@ mod memory;
 mod nested;
 mod nodes;
 mod outages;
+mod patterns;
 mod protocol;
 mod shapes;
 mod values;

@@ -51,17 +51,17 @@ async fn cascades_invalidate_the_rows_that_they_reach() {
 }
 
 #[tokio::test]
-async fn a_truncate_that_cannot_see_every_row_invalidates_everything() {
+async fn a_truncate_that_cannot_see_every_row_invalidates_the_patterns() {
     let solo = Solo::new(ITEMS).await;
     let other = solo.db.database.connect().await;
     run(&other, "begin isolation level repeatable read; select 1").await;
     assert_eq!(solo.after("insert into items values (4)").await, ["item:4"]);
     run(&other, "truncate items; commit").await;
-    assert_eq!(solo.dropped().await, EVERYTHING);
+    assert_eq!(solo.dropped().await, ALL_ITEMS);
 
     let hide = "insert into items values (4); alter table items enable row level security, force row level security";
     assert_eq!(solo.after(hide).await, ["item:4"]);
-    assert_eq!(solo.after("truncate items").await, EVERYTHING);
+    assert_eq!(solo.after("truncate items").await, ALL_ITEMS);
 }
 
 #[tokio::test]
@@ -74,16 +74,40 @@ async fn a_statement_past_ten_thousand_rows_is_one_invalidation() {
     solo.db.run("begin; update items set name = 'y' where id > 2").await;
     assert_eq!(solo.db.count("cache_feed_local.outbox where tags is null").await, 1);
     assert_eq!(solo.db.count("cache_feed_local.outbox").await, 1);
-    assert_eq!(solo.after("commit").await, EVERYTHING);
+    assert_eq!(solo.after("commit").await, ALL_ITEMS);
 
     // Tags without columns are the same for any number of rows.
     let node = Backend::memory();
     let running =
         follow(node.postgres_feed(&solo.db.url()).name("list").table("items", ["list"])).await;
     let probe = Probe::new(&node, &["list"]).await;
-    assert_eq!(solo.after("truncate items").await, EVERYTHING);
+    assert_eq!(solo.after("truncate items").await, ALL_ITEMS);
     running.catch_up().await.unwrap();
     assert_eq!(probe.dropped().await, ["list"]);
+}
+
+on_both! {
+    async fn a_bulk_change_spares_the_tags_of_other_tables(fleet) {
+        let db = Db::new(&format!("{ITEMS} create table orders (shop int, id int)")).await;
+        let (node, other) = (fleet.node().await, fleet.node().await);
+        let running = follow(db.items(&node).table("orders", ["shop:{shop}:order:{id}", "orders"])).await;
+        let tags = ["item:1", "shop:1:order:0", "shop:1:user:0", "orders"];
+        let probes = [Probe::new(&node, &tags).await, Probe::new(&other, &tags).await];
+        let many_statements = (0..11).map(|n| format!("insert into orders select {n} + 2, generate_series(1, 10000);"));
+        let many_statements: String = many_statements.collect();
+        for sql in [
+            "insert into orders select 1, generate_series(1, 10001)",
+            &many_statements,
+            "alter table orders disable trigger user; alter table orders enable trigger user",
+        ] {
+            db.run(sql).await;
+            running.catch_up().await.unwrap();
+            assert_eq!(probes[0].dropped().await, ["shop:1:order:0", "orders"], "{sql}");
+        }
+        if !matches!(fleet, Fleet::InProcess(_)) {
+            assert_eq!(cache_core::fresh(probes[1].dropped()).await, ["shop:1:order:0", "orders"]);
+        }
+    }
 }
 
 #[tokio::test]
@@ -138,8 +162,8 @@ async fn a_dropped_or_renamed_column_breaks_no_write_and_loses_none() {
         let solo = Solo::new(ITEMS).await;
         let write = "update items set name = 'x' where id = 1";
         assert_eq!(solo.after(write).await, ["item:1", "shelf:10"]);
-        assert_eq!(solo.after(&format!("alter table items {change}")).await, EVERYTHING);
-        assert_eq!(solo.after(write).await, EVERYTHING);
+        assert_eq!(solo.after(&format!("alter table items {change}")).await, ALL_ITEMS);
+        assert_eq!(solo.after(write).await, ALL_ITEMS);
         assert_eq!(health(&solo.node).error.unwrap(), "the table `items` has no column `shelf`");
         assert!(!solo.node.health().is_healthy());
         let error = solo.db.items(&solo.node).start().await.unwrap_err();
@@ -161,11 +185,11 @@ async fn writes_that_go_round_the_triggers_are_noticed() {
     solo.db
         .run("alter table items disable trigger user; update items set name = 'x'; alter table items enable trigger user")
         .await;
-    solo.probe.sees("everything").await;
+    solo.probe.sees("item:4").await;
 
     solo.db.run("create table fresh (like items); drop table items").await;
     solo.running.catch_up().await.unwrap();
-    assert_eq!(solo.probe.dropped().await, EVERYTHING);
+    assert_eq!(solo.probe.dropped().await, ALL_ITEMS);
     assert!(health(&solo.node).error.unwrap().contains("there is no table `items`"));
 
     solo.db.run("alter table fresh rename to items").await;
@@ -174,7 +198,7 @@ async fn writes_that_go_round_the_triggers_are_noticed() {
     solo.probe.dropped().await;
     solo.db.run("insert into items values (1)").await;
     solo.db.items(&solo.node).install().await.unwrap();
-    assert_eq!(solo.dropped().await, EVERYTHING);
+    assert_eq!(solo.dropped().await, ALL_ITEMS);
     assert_eq!(solo.after("delete from items").await, ["item:1"]);
 }
 
@@ -191,8 +215,8 @@ async fn a_tag_that_is_not_utf8_blocks_nothing() {
     let running = follow(node.postgres_feed(&url).table("items", ["name:{name}"])).await;
     let probe = Probe::new(&node, &["name:a", "name:b"]).await;
     for (sql, tags) in [
-        (r"update items set name = E'\xff' where id = 1", EVERYTHING),
-        ("delete from items where id = 2", ["name:b"]),
+        (r"update items set name = E'\xff' where id = 1", &["name:a", "name:b"][..]),
+        ("delete from items where id = 2", &["name:b"]),
     ] {
         run(&client, sql).await;
         running.catch_up().await.unwrap();

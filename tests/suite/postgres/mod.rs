@@ -81,6 +81,9 @@ struct Probe {
 
 /// What [`Probe::dropped`] gives if the entry that no row has anything to do with is gone too.
 const EVERYTHING: [&str; 1] = ["everything"];
+/// What a [`Probe::of_items`] gives after a bulk change.
+const ALL_ITEMS: [&str; 7] =
+    ["item:1", "item:2", "item:3", "item:4", "shelf:10", "shelf:30", "shelf:"];
 const NOTHING: [&str; 0] = [];
 
 impl Probe {
@@ -95,8 +98,7 @@ impl Probe {
     }
 
     async fn of_items(node: &Backend) -> Self {
-        let tags = ["item:1", "item:2", "item:3", "item:4", "shelf:10", "shelf:30", "shelf:"];
-        Self::new(node, &tags).await
+        Self::new(node, &ALL_ITEMS).await
     }
 
     /// The tags whose entries have gone since the last call. It loads them again.

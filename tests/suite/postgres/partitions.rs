@@ -33,16 +33,16 @@ async fn partitions_may_come_and_go_after_install() {
     let add = "create table later partition of items for values from (4) to (5)";
     assert_eq!(solo.after(add).await, NOTHING);
     assert_eq!(solo.after("insert into later values (4)").await, ["item:4"]);
-    assert_eq!(solo.after("truncate later").await, EVERYTHING, "it has no trigger for that");
+    assert_eq!(solo.after("truncate later").await, ALL_ITEMS, "it has no trigger for that");
     solo.db.items(&solo.node).install().await.unwrap();
     assert_eq!(solo.after("insert into later values (4)").await, ["item:4"]);
     assert_eq!(solo.after("truncate later").await, ["item:4"]);
 
-    assert_eq!(solo.after("alter table items detach partition low").await, EVERYTHING);
+    assert_eq!(solo.after("alter table items detach partition low").await, ALL_ITEMS);
     let attach = "alter table items attach partition low for values from (0) to (3)";
-    assert_eq!(solo.after(attach).await, EVERYTHING);
+    assert_eq!(solo.after(attach).await, ALL_ITEMS);
     assert_eq!(solo.after("delete from low where id = 2").await, ["item:2", "shelf:10"]);
-    assert_eq!(solo.after("drop table high").await, EVERYTHING);
+    assert_eq!(solo.after("drop table high").await, ALL_ITEMS);
     assert!(solo.node.health().is_healthy());
 }
 
@@ -51,7 +51,7 @@ async fn a_bulk_write_collapses_and_a_changed_column_breaks_none() {
     let solo = Solo::new(PARTITIONED).await;
     solo.db.run("begin; insert into items select 1 from generate_series(1, 10100)").await;
     assert_eq!(solo.db.count("cache_feed_local.outbox").await, 10_001);
-    assert_eq!(solo.after("commit").await, EVERYTHING);
+    assert_eq!(solo.after("commit").await, ALL_ITEMS);
     let write = "update items set name = 'x' where id = 2";
     assert_eq!(solo.after(write).await, ["item:2", "shelf:10"]);
 
@@ -64,7 +64,7 @@ async fn a_bulk_write_collapses_and_a_changed_column_breaks_none() {
 
     solo.after("alter table items rename shelf to rack").await;
     run(&solo.db.database.connect().await, write).await;
-    assert_eq!(solo.dropped().await, EVERYTHING);
+    assert_eq!(solo.dropped().await, ALL_ITEMS);
 }
 
 #[tokio::test]
@@ -73,7 +73,7 @@ async fn a_child_by_inheritance_needs_install_again() {
     solo.db.run("create table special () inherits (items)").await;
     assert!(matches!(solo.running.catch_up().await, Err(FeedError::NotInstalled { .. })));
     solo.db.items(&solo.node).install().await.unwrap();
-    assert_eq!(solo.dropped().await, EVERYTHING);
+    assert_eq!(solo.dropped().await, ALL_ITEMS);
     assert_eq!(solo.after("insert into special values (4)").await, ["item:4"]);
     assert_eq!(
         solo.after("delete from items where id > 2").await,

@@ -21,7 +21,7 @@ async fn install_can_be_repeated_follows_the_list_and_can_be_undone() {
     let changed = solo.node.postgres_feed(&solo.db.url()).table("public.shelves", ["shelf:{id}"]);
     let missing = FeedError::NotInstalled { table: "public.shelves".into() };
     assert_eq!(changed.start().await.unwrap_err(), missing);
-    assert_eq!(solo.after(&changed.sql()).await, EVERYTHING);
+    assert_eq!(solo.after(&changed.sql()).await, ALL_ITEMS);
     assert_eq!(
         solo.after("delete from items; insert into shelves values (30)").await,
         ["shelf:30"]
@@ -145,7 +145,7 @@ async fn the_outbox_is_bounded_while_no_feed_runs_and_loses_nothing() {
     })
     .await;
     let _running = feed.start().await.unwrap();
-    assert_eq!(probe.dropped().await, EVERYTHING);
+    assert_eq!(probe.dropped().await, ["0:1"]);
     assert_eq!(db.count("cache_feed_local.outbox").await, 0);
 }
 
@@ -153,9 +153,9 @@ async fn the_outbox_is_bounded_while_no_feed_runs_and_loses_nothing() {
 async fn rows_that_were_restored_from_another_server_do_not_stay() {
     let solo = Solo::new(ITEMS).await;
     let restore =
-        "insert into cache_feed_local.outbox values ('99999999999', now(), 1, '{item:1}');
+        "insert into cache_feed_local.outbox values ('99999999999', now(), 1, '{item:1}', '{}');
         update cache_feed_local.state set layout = jsonb_set(layout, '{members}', '{}')";
-    assert_eq!(solo.after(restore).await, EVERYTHING);
+    assert_eq!(solo.after(restore).await, ALL_ITEMS);
     assert_eq!(solo.db.count("cache_feed_local.outbox").await, 0);
 }
 

@@ -5,6 +5,7 @@
 
 use axum::body::Body;
 use cache_core::Cache;
+use cache_core::adapter::invalidate_pattern;
 use cache_tower::{Audience, CacheLayer};
 use futures::StreamExt;
 use regex_lite::{Captures, Regex};
@@ -51,6 +52,7 @@ async fn page_of(node: &Backend, body: &'static str, name: Option<&str>) -> byte
 
 /// Stores one thing of each kind.
 async fn populate(node: &Backend) -> cache_core::Permit {
+    invalidate_pattern(node, "org:{id}").await.unwrap();
     users(node).get_or_load(&("a b".into(), 7), async || Ok::<_, ()>(ada())).await.unwrap();
     page(node, "first").await;
     node.preloaded_set("ids").replace([1_u64, 2, 1000]).await.unwrap();
@@ -145,7 +147,8 @@ on_redis! {
         users(&node).invalidate(&("a b".into(), 7)).await.unwrap();
         node.invalidate_tag("org:a b").await.unwrap();
         users(&node).clear().await.unwrap();
-        for message in pubsub.into_on_message().take(3).collect::<Vec<_>>().await {
+        invalidate_pattern(&node, "org:{id}").await.unwrap();
+        for message in pubsub.into_on_message().take(4).collect::<Vec<_>>().await {
             let mut notice = message.get_payload_bytes().to_vec();
             // The sender's id, and the notice's number.
             let number = notice.len() - 12;

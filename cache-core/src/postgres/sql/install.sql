@@ -3,8 +3,7 @@
 do $install$
 declare
     tables constant jsonb := {{tables}};
-    -- In it, 1 is a row's tags, 2 their number, 3 the tags of any row if they name no column, and
-    -- 4 a setting of this table's own.
+    -- In it, 1 is a row's tags, 2 their number, 3 the table's patterns, and 4 a setting of its own.
     template constant text := $template$
 {{trigger}}$template$;
     entry record;
@@ -33,8 +32,9 @@ begin
         create table {{schema}}.outbox (
             xid xid8 not null default pg_current_xact_id(),
             at timestamptz not null default clock_timestamp(),
-            size integer not null, -- The number of tags, or more than the bound if they are null.
-            tags text[]            -- Null stands for every tag.
+            size integer not null,   -- What it counts for towards the bound.
+            tags text[],             -- Null stands for all that the patterns can give.
+            patterns text[] not null -- Those of the table that was changed.
         ) with (
             autovacuum_vacuum_scale_factor = 0,
             autovacuum_vacuum_threshold = 5000,
@@ -74,10 +74,11 @@ begin
                 with gone as (
                     delete from {{schema}}.outbox
                     where ctid = any (array(select ctid from {{schema}}.outbox for update skip locked))
-                    returning at
+                    returning at, patterns
                 )
-                insert into {{schema}}.outbox (at, size)
-                select min(at), {{max_tags}} + 1 from gone having count(*) > 0;
+                insert into {{schema}}.outbox (at, size, patterns)
+                select min(at), {{max_tags}} + 1, array(select distinct unnest(patterns) from gone)
+                from gone having count(*) > 0;
             end if;
         end if;
     exception when serialization_failure then
@@ -145,7 +146,7 @@ begin
             template,
             format('array[%s]::text[]', array_to_string(tags, ', ')),
             cardinality(tags),
-            case when columns = '{}' then format('array[%s]', array_to_string(tags, ', ')) else 'null' end,
+            array(select jsonb_array_elements_text(entry.patterns)),
             'cache_feed.' || id
         );
         execute format(

@@ -13,7 +13,7 @@ with recursive roots as (
     select name, relid, relid = root as is_root, relfilenode, relkind, link, triggers.*,
         (select string_agg(concat_ws(':', attname, attnum, atttypid, atttypmod), ' ' order by attnum)
          from pg_attribute where attrelid = root and attname = any (columns)) as columns,
-        function
+        function, patterns
     from (select name, relid, max(link) as link from tree group by name, relid) tree
     join roots using (name)
     join pg_class on pg_class.oid = relid
@@ -36,6 +36,7 @@ select json_build_object(
                 'id', relid::bigint,
                 'is_local_child', not is_root and relkind <> 'f',
                 'definition', concat_ws(' / ', link, columns, writes),
+                'patterns', patterns,
                 'file', relfilenode::bigint,
                 'truncate_trigger', truncates
             )), '{}')

@@ -1,5 +1,5 @@
 declare
-    tags text[];  -- It may have two dimensions, one for the rows. Null stands for every tag.
+    tags text[];  -- It may have two dimensions, one for the rows. Null stands for all that the patterns can give.
     seen bigint;
 begin
     -- Each expression that is reached adds to every write, so a plain UPDATE reaches few.
@@ -50,7 +50,7 @@ begin
     -- A few tags without a null are stored as they are. An array with a null does not contain itself.
     if (cardinality(tags) between 1 and 100 and tags @> tags) is not true then
         if tags is null or cardinality(tags) > {{max_rows}} * %2$s * (1 + (tg_op = 'UPDATE')::integer) then
-            tags := %3$s;
+            tags := null;
         else
             tags := array(select distinct tag from unnest(tags) tag where tag is not null);
         end if;
@@ -58,7 +58,7 @@ begin
             return null;
         end if;
     end if;
-    insert into {{schema}}.outbox (size, tags) values (coalesce(cardinality(tags), {{max_tags}} + 1), tags);
+    insert into {{schema}}.outbox (size, tags, patterns) values (coalesce(cardinality(tags), 1), tags, %3$L);
 
     -- The bound is checked about once in 997 tags. The clock is the dice, as random() may be seeded.
     if mod(date_part('microseconds', clock_timestamp())::integer, 997) < coalesce(cardinality(tags), 1) then

@@ -200,20 +200,29 @@ local function settle(action, head, start, value)
   return DONE, first and 1 or 0, first
 end
 
--- Reads a [t]oken, and makes one if there is none. Fields: t, at, u.
+local TOKEN_SIZE = 33
+
+local function is_token(text)
+  return text and #text == TOKEN_SIZE and string.match(text, '^%d+ %x+$')
+end
+
+-- Reads a [t]oken, and makes one if there is none. Fields: t or s, at, u, p. See pattern.lua.
 local function token(head, start)
   local nonce, life = unpack('c16s', head, start)
-  local fields = fetch('HMGET', 't', 'at', 'u')
-  local found = fields[1]
-  if not (found and string.match(found, '^%d+ %x+$') and #found == 33) then
-    found = string.format('%010d%06d %s', time[1], time[2], nonce)
+  local fields = fetch('HMGET', 't', 'at', 'u', 's', 'p')
+  local found, patterns = fields[1] or fields[4], not fields[1] and fields[5]
+  for line in string.gmatch(patterns or '', '[^\n]+') do
+    found = is_token(sub(line, 1, TOKEN_SIZE)) and found
+  end
+  if not is_token(found) then
+    found, patterns = new_token(nonce), false
     local written = try('HSET', key, 't', found)
     if refused(written) then
       return FAILED, 1, written.err
     end
   end
   outlive(life)
-  return DONE, 3, found, fields[2], fields[3]
+  return DONE, 4, found, fields[2], fields[3], patterns
 end
 
 -- [G]ets two fields, and makes the key live at least so long.

@@ -11,6 +11,11 @@ local function digits(n)
   return string.format('%.0f', n)
 end
 
+-- A tag's token: the time in microseconds, and a nonce of 16 hex digits.
+local function new_token(nonce)
+  return string.format('%010d%06d %s', time[1], time[2], nonce)
+end
+
 -- Makes the key live at least this long.
 local function outlive(life)
   if redis.call('PTTL', key) < tonumber(life) then
