@@ -3,6 +3,7 @@
 //! A named tag's token is the sum of its own, that of everything, and those of the invalidated
 //! patterns that it matches. See `pattern.lua`.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ use crate::node::{Pattern, Tag, TagId, Target, Token};
 
 /// A token is given this much more life than is needed, so that not every miss has to extend it.
 const SPARE_LIFE: Duration = Duration::from_secs(5);
+
+/// How often the tokens of a stamp are read, if everything is invalidated each time.
+const MAX_TRIES: usize = 4;
 
 /// What a caller asks of a token.
 #[derive(Clone, Copy)]
@@ -69,45 +73,47 @@ impl Remote {
         common: Need,
         rare: Need,
     ) -> Result<Token, RedisError> {
-        let all = self.all.get(&self.node.tags);
         // Each named tag's token has that of everything in it, which a stamp counts once.
         let add = |sum: Token, named: Token, all: Token| {
             sum.and(Token { sum: named.sum.wrapping_sub(all.sum), ..named })
         };
-        let known = || {
-            let all = self.remembered(&all, common)?;
-            let sum = all.and(self.remembered(cache, common)?);
-            named.iter().try_fold(sum, |sum, tag| Some(add(sum, self.remembered(tag, rare)?, all)))
-        };
-        if let Some(stamp) = known() {
-            return Ok(stamp);
+        for _ in 0..MAX_TRIES {
+            let all = self.all.get(&self.node.tags);
+            let known = || {
+                let all = self.remembered(&all, common)?;
+                let sum = all.and(self.remembered(cache, common)?);
+                named
+                    .iter()
+                    .try_fold(sum, |sum, tag| Some(add(sum, self.remembered(tag, rare)?, all)))
+            };
+            if let Some(stamp) = known() {
+                return Ok(stamp);
+            }
+            let mut reads = vec![self.token_of(&all, common), self.token_of(cache, common)];
+            for tag in named {
+                reads.push(self.token_of(tag, rare));
+            }
+            let tokens = try_join_all(reads).await?;
+            // If it has died meanwhile, the named tags' tokens may have another in them.
+            if all.is_alive() || named.is_empty() {
+                let (all, cache) = (tokens[0], tokens[1]);
+                return Ok(tokens[2..]
+                    .iter()
+                    .fold(all.and(cache), |sum, named| add(sum, *named, all)));
+            }
         }
-        let mut reads = vec![self.token_of(&all, common), self.token_of(cache, common)];
-        for tag in named {
-            reads.push(self.token_of(tag, rare));
-        }
-        let tokens = try_join_all(reads).await?;
-        let (all, cache) = (tokens[0], tokens[1]);
-        Ok(tokens[2..].iter().fold(all.and(cache), |sum, named| add(sum, *named, all)))
+        Err(RedisError::Refused("everything is invalidated again and again".into()))
     }
 
     pub(crate) async fn token_of(&self, tag: &Tag, need: Need) -> Result<Token, RedisError> {
-        self.remembered_or(tag, need, async |key| {
-            if matches!(tag.target, Target::Tag(TagId::All)) {
-                return self.read_token_of_all(key, need.until).await;
-            }
-            let (own, inherited) =
-                tokio::try_join!(self.token(key, need.until), self.inherited(&tag.target, need))?;
-            Ok(inherited.map_or(own, |inherited| own.and(inherited)))
-        })
-        .await
+        self.token_with(tag, need, self.inherited(&tag.target, need)).await
     }
 
-    async fn remembered_or(
+    async fn token_with(
         &self,
         tag: &Tag,
         need: Need,
-        read: impl AsyncFnOnce(&Arc<str>) -> Result<Token, RedisError>,
+        inherited: impl Future<Output = Result<Option<Token>, RedisError>>,
     ) -> Result<Token, RedisError> {
         if let Some(token) = self.remembered(tag, need) {
             return Ok(token);
@@ -119,22 +125,39 @@ impl Remote {
         }
         let key: Arc<str> = self.names.of(&tag.target).into();
         if let Some(outage) = self.link.outage_at(&key) {
-            // Nothing can be invalidated on a master that is dead, so its tokens stay as they were.
-            // Otherwise every read on a Cluster would need the masters that have the common ones.
             // One that is only silent may be answering other nodes.
             let is_dead = matches!(outage, RedisError::Unreachable(_)) && self.hears_any_master();
-            let known =
-                self.last_read(tag).filter(|_| need.trusts_notices && tag.is_alive() && is_dead);
-            return known
-                .map(|token| Token { checked: self.node.clock.now(), ..token })
-                .ok_or(outage);
+            if !(is_dead && need.trusts_notices) {
+                return Err(outage);
+            }
+            return self.left_on_dead_master(tag, inherited.await?).ok_or(outage);
         }
-        let token = read(&key).await?;
+        let (reading, inherited) = tokio::try_join!(self.read_key(&key, need.until), inherited)?;
+        let token = inherited.map_or(reading.token, |inherited| reading.token.and(inherited));
+        if matches!(tag.target, Target::Tag(TagId::All)) {
+            let mut latest = self.all_reading.lock();
+            if latest.as_ref().is_none_or(|latest| latest.token.checked <= token.checked) {
+                *latest = Some(Arc::new(reading));
+            }
+        }
         if tag.replace_token(token).is_some_and(|old| old.sum != token.sum) {
             // The tag was invalidated unheard, or Redis lost it.
             self.node.forget(tag);
         }
         Ok(token)
+    }
+
+    /// Nothing can be invalidated on a master that is dead, so its tokens stay as they were, unless
+    /// what they inherit from another changes. Otherwise every read on a Cluster would need the
+    /// masters that have the common ones.
+    fn left_on_dead_master(&self, tag: &Tag, inherited: Option<Token>) -> Option<Token> {
+        let token = self.last_read(tag).filter(|_| tag.is_alive())?;
+        let checked = match inherited {
+            Some(inherited) if inherited.invalidated >= token.checked => return None,
+            Some(inherited) => inherited.checked,
+            None => self.node.clock.now(),
+        };
+        Some(Token { checked, ..token })
     }
 
     /// What a named tag's token has besides its own. Other targets have nothing.
@@ -148,23 +171,13 @@ impl Remote {
         }
         let (all, need) =
             (self.all.get(&self.node.tags), Need { until: Instant::LONG_AGO, ..need });
-        let read = async |key: &Arc<str>| self.read_token_of_all(key, need.until).await;
-        let checked = self.remembered_or(&all, need, read).await?.checked;
+        let checked = self.token_with(&all, need, ready(Ok(None))).await?.checked;
         // The token and the patterns are from one reading, or the loss of their key could go unseen.
         Ok(self.all_reading.lock().clone().map(|reading| {
             let matching = reading.patterns.iter().filter(|(pattern, _)| pattern.covers(target));
             let sum = matching.fold(reading.token, |sum, (_, token)| sum.and(*token));
             Token { checked, expires: Instant::NEVER, ..sum }
         }))
-    }
-
-    async fn read_token_of_all(&self, key: &Arc<str>, until: Instant) -> Result<Token, RedisError> {
-        let reading = self.read_key(key, until).await?;
-        let (token, mut latest) = (reading.token, self.all_reading.lock());
-        if latest.as_ref().is_none_or(|latest| latest.token.checked <= token.checked) {
-            *latest = Some(Arc::new(reading));
-        }
-        Ok(token)
     }
 
     fn hears_any_master(&self) -> bool {

@@ -17,6 +17,10 @@ enum Way {
 
 const WAYS: [Way; 4] = [Way::Key, Way::Local, Way::Late, Way::Nested];
 
+/// What a node of release 0.1 writes after a pattern's invalidation.
+const TOKEN_OF_AN_OLD_NODE: [&str; 4] =
+    ["HSET", "test:all/", "t", "1700000000000000 00000000000000aa"];
+
 /// Caches whose keys are their tags.
 #[derive(Clone)]
 struct Reader {
@@ -147,10 +151,19 @@ on_redis! {
         eventually(async || b.read_all("item:1").await == [2; 4]).await;
     }
 
+    async fn hold_off_counts_for_everything_once_an_old_node_has_made_a_token(fleet) {
+        let (origin, policy) = (Origin::new(1), Policy::ttl(MINUTE).hold_off(MINUTE));
+        Reader::new(fleet.node().await, &origin).change_items(1).await.unwrap();
+        fleet.redis().run::<()>(&TOKEN_OF_AN_OLD_NODE);
+        let reader = Reader { policy, ..Reader::new(fleet.node().await, &origin) };
+        reader.read_all("item:1").await;
+        origin.set(2);
+        assert_eq!(reader.read_all("item:1").await, [2; 4]);
+    }
+
     async fn losing_or_damaging_the_patterns_brings_no_entry_back(fleet) {
         let origin = Origin::new(1);
-        // The last is what a node of release 0.1 does.
-        for harm in [&["DEL", "test:all/"][..], &["HSET", "test:all/", "p", "?"], &["HSET", "test:all/", "t", "1700000000000000 00000000000000aa"]] {
+        for harm in [&["DEL", "test:all/"][..], &["HSET", "test:all/", "p", "?"], &TOKEN_OF_AN_OLD_NODE] {
             fleet.redis().run::<()>(&["FLUSHALL"]);
             origin.set(1);
             Reader::new(fleet.node().await, &origin).read_all("item:1").await;

@@ -124,7 +124,7 @@ fn bytes_of(word: &str) -> Vec<u8> {
 
 /// Hides the times and the random ids, but not their lengths.
 fn masked<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<String> {
-    let random = Regex::new(r"\b(h?)([0-9a-f]{13,44})([ :\t]|order|$)").unwrap();
+    let random = Regex::new(r"\b(h?)([0-9a-f]{13,44}|\d{13}\.\d{3})([ :\t]|order|$)").unwrap();
     let mask = |found: &Captures<'_>| format!("{}<{}>{}", &found[1], found[2].len(), &found[3]);
     let mut lines: Vec<_> = lines
         .map(|line| {

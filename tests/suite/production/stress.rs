@@ -273,6 +273,32 @@ async fn a_dead_shard_takes_only_its_own_keys() {
 }
 
 #[tokio::test]
+async fn a_tag_on_a_dead_shard_still_follows_its_pattern() {
+    let mut cluster = Cluster::start(3, false, &["cluster-require-full-coverage no"]);
+    let (node, origin) =
+        (two(patient().cluster(), &cluster.masters[0].url()).await, Origin::new(1));
+    let cache = node[0]
+        .cache("rows", Policy::ttl(MINUTE).local_ttl(secs(1)))
+        .tags(|id: &u64| [format!("item:{id}")]);
+    read_all(&origin, &cache, 0..50).await;
+    let has_all = |master: &RedisServer| !master.keys("test:all/").is_empty();
+    cluster.masters.sort_by_key(has_all);
+    cluster.masters[0].stop();
+    eventually(async || node[0].health().outage.is_some()).await;
+
+    // This is what a pattern's invalidation writes, without its notice.
+    let alive = &cluster.masters[2];
+    let (token, (seconds, micros)): (String, (u64, u64)) =
+        (alive.run(&["HGET", "test:all/", "t"]), alive.run(&["TIME"]));
+    let line = format!("{seconds}{micros:06} 00000000000000aa item:{{id}}");
+    alive.run::<()>(&["HSET", "test:all/", "s", &token, "p", &line]);
+    alive.run::<()>(&["HDEL", "test:all/", "t"]);
+    origin.set(2);
+    alive.run::<()>(&["CLIENT", "KILL", "TYPE", "pubsub"]);
+    eventually(async || read_all(&origin, &cache, 0..50).await == [Ok(2); 50]).await;
+}
+
+#[tokio::test]
 async fn each_connection_asks_for_the_password() {
     let (redis, has_rotated) = (
         RedisServer::with_options(&["user test on >first ~* &* +@all"]),

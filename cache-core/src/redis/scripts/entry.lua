@@ -206,10 +206,10 @@ local function is_token(text)
   return text and #text == TOKEN_SIZE and string.match(text, '^%d+ %x+$')
 end
 
--- Reads a [t]oken, and makes one if there is none. Fields: t or s, at, u, p. See pattern.lua.
+-- Reads a [t]oken, and makes one if there is none. Fields: t, at, u; or s, sat, u, p. See pattern.lua.
 local function token(head, start)
   local nonce, life = unpack('c16s', head, start)
-  local fields = fetch('HMGET', 't', 'at', 'u', 's', 'p')
+  local fields = fetch('HMGET', 't', 'at', 'u', 's', 'p', 'sat')
   local found, patterns = fields[1] or fields[4], not fields[1] and fields[5]
   for line in string.gmatch(patterns or '', '[^\n]+') do
     found = is_token(sub(line, 1, TOKEN_SIZE)) and found
@@ -222,7 +222,7 @@ local function token(head, start)
     end
   end
   outlive(life)
-  return DONE, 4, found, fields[2], fields[3], patterns
+  return DONE, 4, found, patterns and fields[6] or fields[2], fields[3], patterns
 end
 
 -- [G]ets two fields, and makes the key live at least so long.

@@ -16,7 +16,7 @@ else
   -- This removes nothing. Once a script has written, Redis lets it go on even when out of memory.
   redis.call('HDEL', key, '')
   -- The key is never absent on the way, which would fail while its slot migrates.
-  redis.call('HSET', key, 'at', string.format('%.3f', micros / 1000))
+  redis.call('HSET', key, 'at', exact_now())
   for _, field in ipairs(fields) do
     if field ~= 'at' then
       redis.call('HDEL', key, field)

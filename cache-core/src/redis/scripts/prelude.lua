@@ -11,6 +11,11 @@ local function digits(n)
   return string.format('%.0f', n)
 end
 
+-- The time with its fraction, for the field `at`.
+local function exact_now()
+  return string.format('%.3f', micros / 1000)
+end
+
 -- A tag's token: the time in microseconds, and a nonce of 16 hex digits.
 local function new_token(nonce)
   return string.format('%010d%06d %s', time[1], time[2], nonce)
