@@ -2,6 +2,7 @@
 //! the [`Functions`] here.
 
 use std::any::{Any, TypeId};
+use std::sync::Arc;
 
 use crate::codec::{Boxed, Codec};
 
@@ -17,47 +18,70 @@ pub trait Value: Clone + Send + Sync + 'static {}
 impl<V: Clone + Send + Sync + 'static> Value for V {}
 
 macro_rules! erased {
-    ($($variant:ident($number:ty))*) => {
-        /// A value of any type. Counts, balances and flags need no allocation of their own.
+    ($($variant:ident($type:ty))*) => {
+        /// A value of any type. Each pointer that a hit follows is a wait for memory, so the
+        /// commonest types do without a box.
         pub struct Erased(Storage);
 
+        // With a plain tag, a hit tells the variant by one comparison.
+        #[repr(u8)]
         enum Storage {
             Boxed(Boxed),
-            $($variant($number),)*
+            /// An `Arc<T>` or an `Option` of one: its pointer for hits, and the value for all else.
+            Pointer(Arc<dyn Pointee>, Box<Boxed>),
+            $($variant($type),)*
         }
 
         impl Erased {
+            /// Takes the value out of its box, if its type allows that.
+            pub(crate) fn of_boxed(boxed: Boxed) -> Self {
+                $(let boxed = match boxed.downcast() {
+                    Ok(value) => return Self(Storage::$variant(*value)),
+                    Err(boxed) => boxed,
+                };)*
+                Self(Storage::Boxed(boxed))
+            }
+
             #[inline(always)]
             pub(crate) fn as_any(&self) -> &dyn Any {
                 match &self.0 {
                     Storage::Boxed(boxed) => &**boxed,
-                    $(Storage::$variant(number) => number,)*
+                    Storage::Pointer(_, boxed) => &***boxed,
+                    $(Storage::$variant(value) => value,)*
                 }
             }
 
             /// The value, if it is a `V`.
             #[inline(always)]
             pub fn get<V: 'static>(&self) -> Option<&V> {
-                $(if TypeId::of::<V>() == TypeId::of::<$number>() && let Storage::$variant(number) = &self.0 {
-                    return (number as &dyn Any).downcast_ref();
+                $(if TypeId::of::<V>() == TypeId::of::<$type>() {
+                    let Storage::$variant(value) = &self.0 else { return None };
+                    return (value as &dyn Any).downcast_ref();
                 })*
-                let Storage::Boxed(boxed) = &self.0 else { return None };
-                boxed.downcast_ref()
+                match &self.0 {
+                    Storage::Boxed(boxed) => boxed.downcast_ref(),
+                    Storage::Pointer(_, boxed) if may_be_pointer::<V>() => boxed.downcast_ref(),
+                    _ => None,
+                }
             }
 
             /// Takes the value out, if it is a `V`.
             pub fn into_value<V: 'static>(self) -> Option<V> {
-                match self.0 {
-                    Storage::Boxed(boxed) => boxed.downcast().ok().map(|value| *value),
-                    $(Storage::$variant(number) => (&mut Some(number) as &mut dyn Any).downcast_mut::<Option<V>>()?.take(),)*
-                }
+                let boxed = match self.0 {
+                    Storage::Boxed(boxed) => boxed,
+                    Storage::Pointer(_, boxed) => *boxed,
+                    $(Storage::$variant(value) => {
+                        return (&mut Some(value) as &mut dyn Any).downcast_mut::<Option<V>>()?.take();
+                    })*
+                };
+                boxed.downcast().ok().map(|value| *value)
             }
         }
 
         /// How to copy a value of this type into an [`Erased`] without a box, if that can be done.
         fn inline_copy(id: TypeId) -> Option<fn(&dyn Any) -> Option<Erased>> {
-            $(if id == TypeId::of::<$number>() {
-                return Some(|value| Some(Erased(Storage::$variant(*value.downcast_ref()?))));
+            $(if id == TypeId::of::<$type>() {
+                return Some(|value| Some(Erased(Storage::$variant(value.downcast_ref().cloned()?))));
             })*
             None
         }
@@ -65,7 +89,49 @@ macro_rules! erased {
 }
 
 // A batch keeps each of its values in an `Option`.
-erased!(U64(u64) I64(i64) U32(u32) I32(i32) Bool(bool) MaybeU64(Option<u64>) MaybeI64(Option<i64>));
+erased! {
+    U64(u64) I64(i64) U32(u32) I32(i32) Bool(bool) MaybeU64(Option<u64>) MaybeI64(Option<i64>)
+    Text(String) MaybeText(Option<String>) SharedText(Arc<str>)
+}
+
+impl Erased {
+    /// A clone of the value, if it is a `V`.
+    #[inline(always)]
+    pub(crate) fn cloned<V: Value>(&self) -> Option<V> {
+        if may_be_pointer::<V>()
+            && let Storage::Pointer(pointer, _) = &self.0
+        {
+            let mut value = None::<V>;
+            pointer.clone().put_in(&mut value);
+            return value;
+        }
+        self.get().cloned()
+    }
+}
+
+#[inline(always)]
+const fn may_be_pointer<V>() -> bool {
+    size_of::<V>() == size_of::<usize>() && std::mem::needs_drop::<V>()
+}
+
+/// The `T` of an `Arc<T>`.
+pub trait Pointee: Send + Sync {
+    /// Fills `place` if it is an `Option` of `Arc<Self>` or of `Option<Arc<Self>>`.
+    fn put_in(self: Arc<Self>, place: &mut dyn Any);
+}
+
+impl<T: Send + Sync + 'static> Pointee for T {
+    fn put_in(self: Arc<T>, place: &mut dyn Any) {
+        if let Some(place) = place.downcast_mut() {
+            *place = Some(self);
+        } else if let Some(place) = place.downcast_mut() {
+            *place = Some(Some(self));
+        }
+    }
+}
+
+/// Gives the `Arc` that a value is or holds. Only a macro knows the type well enough to make one.
+pub type FindPointer = fn(&dyn Any) -> Option<Arc<dyn Pointee>>;
 
 impl std::fmt::Debug for Erased {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -73,19 +139,13 @@ impl std::fmt::Debug for Erased {
     }
 }
 
-impl Erased {
-    fn boxed(value: Boxed) -> Self {
-        Self(Storage::Boxed(value))
-    }
-}
-
 /// All that the engine needs of a value's type.
 #[derive(Clone, Copy)]
 pub struct Functions {
-    type_id: TypeId,
     /// Gives `None` for a value of another type.
     pub(crate) copy: fn(&dyn Any) -> Option<Erased>,
     pub(crate) is_none: fn(&dyn Any) -> bool,
+    pub(crate) find_pointer: Option<FindPointer>,
     size: usize,
     /// Whether a value may own more than its `size`.
     owns_more: bool,
@@ -97,14 +157,13 @@ impl Functions {
     /// For values that stay in the process.
     pub fn local<V: Value>(is_none: fn(&dyn Any) -> bool) -> Self {
         fn copy<V: Value>(value: &dyn Any) -> Option<Erased> {
-            Some(Erased::boxed(Box::new(value.downcast_ref::<V>()?.clone())))
+            Some(Erased(Storage::Boxed(Box::new(value.downcast_ref::<V>()?.clone()))))
         }
 
-        let type_id = TypeId::of::<V>();
         let (size, owns_more) = (size_of::<V>(), std::mem::needs_drop::<V>());
         Self {
-            type_id,
-            copy: inline_copy(type_id).unwrap_or(copy::<V>),
+            find_pointer: None,
+            copy: inline_copy(TypeId::of::<V>()).unwrap_or(copy::<V>),
             is_none,
             size,
             owns_more,
@@ -122,9 +181,15 @@ impl Functions {
         Self { codec: Some(Codec::new::<V>()), ..Self::local::<V>(is_none::<V>) }
     }
 
-    /// A value that was decoded.
-    pub(crate) fn adopt(&self, value: Boxed) -> Erased {
-        inline_copy(self.type_id).and_then(|copy| copy(&*value)).unwrap_or(Erased::boxed(value))
+    /// Makes a value ready for the hits of the local tier.
+    #[inline]
+    pub(crate) fn for_hits(&self, value: Erased) -> Erased {
+        match (self.find_pointer, value.0) {
+            (Some(find), Storage::Boxed(boxed)) if let Some(pointer) = find(&*boxed) => {
+                Erased(Storage::Pointer(pointer, Box::new(boxed)))
+            }
+            (_, storage) => Erased(storage),
+        }
     }
 
     /// About how many bytes a value takes.

@@ -89,9 +89,12 @@ impl Details {
     }
 }
 
+/// It is later than any clock, and adding a time to it cannot overflow.
+pub(super) const ENDLESS_TRUST: u64 = 1 << 63;
+
 /// For how many nanoseconds after a heartbeat every copy is trusted, whatever is cut off for it.
 pub(super) fn least_trust(local_ttl: Duration) -> u64 {
-    (local_ttl * 3 / 4).as_nanos() as u64
+    (local_ttl * 3 / 4).as_nanos().min(ENDLESS_TRUST.into()) as u64
 }
 
 /// All that is known of a value besides itself.
@@ -195,8 +198,7 @@ impl LocalCopy {
     /// from [`least_trust`].
     #[inline(always)]
     pub(super) fn is_surely_fresh(&self, node: &Node, group: Group, trust: u64) -> bool {
-        let trusted_until =
-            Instant::from_nanos(node.hearing.heard_until().as_nanos().saturating_add(trust));
+        let trusted_until = Instant::from_nanos(node.hearing.heard_until().as_nanos() + trust);
         self.seen_deaths.load(Acquire) == node.tags.deaths(group)
             && self.good_until.get().min(trusted_until).is_surely_ahead()
     }

@@ -263,6 +263,11 @@ impl Engine {
     }
 
     #[inline]
+    pub(super) fn copy_of(&self, value: Erased, basis: Basis) -> LocalCopy {
+        LocalCopy::new(self.functions.for_hits(value), basis, &self.node, self.group)
+    }
+
+    #[inline]
     pub(super) fn has_room_for(&self, cost: Cost) -> bool {
         u64::from(cost.bytes) <= self.hub.budget.max()
             && u64::from(cost.weight) <= self.rules.capacity(&self.settings())

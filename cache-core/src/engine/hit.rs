@@ -1,6 +1,5 @@
 //! A read that finds a fresh value in this process. It takes no lock and allocates nothing.
 
-use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
@@ -15,19 +14,6 @@ use crate::value::{Erased, Value};
 /// Looks at a value, and says whether it suits the caller.
 type Visit<'a> = &'a mut dyn FnMut(&Erased, Age<'_>) -> bool;
 
-/// The caller's place for the guard that keeps a value alive while it is cloned.
-#[derive(Default)]
-struct Pin<'e>(ManuallyDrop<Option<LocalGuard<'e>>>);
-
-/// Dropping a guard ends in a call to a cold function. Inlined into a hit, that call lies far from
-/// it, and with some layouts of the code makes the hit much slower.
-impl Drop for Pin<'_> {
-    #[inline(never)]
-    fn drop(&mut self) {
-        *self.0 = None;
-    }
-}
-
 impl Engine {
     /// A clone of the key's value. `tagger` is as in [`Call::tagged`](super::Call::tagged), or zero.
     #[inline(always)]
@@ -37,12 +23,12 @@ impl Engine {
         identify: Identify<'_>,
         tagger: u32,
     ) -> Option<V> {
-        let mut pin = Pin::default();
-        let found = match OneWord::of(key) {
-            Some(word) if !self.identifies => self.find_by_word(word, tagger, &mut pin),
-            _ => self.find_encoded(key, identify, tagger, &mut pin),
+        let guard = self.table.guard();
+        let found = match OneWord::of(key, &self.seed) {
+            Some(word) if !self.identifies => self.find_by_word(word, tagger, &guard),
+            _ => self.find_encoded(key, identify, tagger, &guard),
         };
-        found?.get::<V>().cloned()
+        found?.cloned()
     }
 
     /// While this is held, hits on this thread spare the atomic operation with which each one ends.
@@ -52,69 +38,69 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn find_encoded<'e, 'g, Q: Serialize + ?Sized>(
-        &'e self,
+    fn find_encoded<'g, Q: Serialize + ?Sized>(
+        &self,
         key: &Q,
         identify: Identify<'_>,
         tagger: u32,
-        pin: &'g mut Pin<'e>,
+        guard: &'g LocalGuard<'_>,
     ) -> Option<&'g Erased> {
         let (mut short, mut long) = (Short::new(), None);
-        let key = short.encode(key, self.identifies.then_some(identify), &mut long)?;
-        self.find_by_words(key, tagger, pin)
+        let key = short.encode(key, self.identifies.then_some(identify), &self.seed, &mut long)?;
+        self.find_by_words(key, tagger, guard)
     }
 
-    #[inline]
-    fn find_by_word<'e, 'g>(
-        &'e self,
+    // A debug build gains nothing from a copy for each cached function.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn find_by_word<'g>(
+        &self,
         key: OneWord,
         tagger: u32,
-        pin: &'g mut Pin<'e>,
+        guard: &'g LocalGuard<'_>,
     ) -> Option<&'g Erased> {
         match Mode::current() {
-            Mode::PLAIN => self.find(key, tagger, pin),
-            mode => self.find_in_mode(&key.to_key(), tagger, pin, mode),
+            Mode::PLAIN => self.find(key, tagger, guard),
+            mode => self.find_in_mode(&key.to_key(), tagger, guard, mode),
         }
     }
 
     #[inline(never)]
-    fn find_by_words<'e, 'g>(
-        &'e self,
+    fn find_by_words<'g>(
+        &self,
         key: KeyRef<'_>,
         tagger: u32,
-        pin: &'g mut Pin<'e>,
+        guard: &'g LocalGuard<'_>,
     ) -> Option<&'g Erased> {
         match Mode::current() {
-            Mode::PLAIN => self.find(OfHit(key), tagger, pin),
-            mode => self.find_in_mode(&key.to_key(), tagger, pin, mode),
+            Mode::PLAIN => self.find(OfHit(key), tagger, guard),
+            mode => self.find_in_mode(&key.to_key(), tagger, guard, mode),
         }
     }
 
     #[inline(always)]
-    fn find<'e, 'g>(
-        &'e self,
+    fn find<'g>(
+        &self,
         key: impl Probe,
         tagger: u32,
-        pin: &'g mut Pin<'e>,
+        guard: &'g LocalGuard<'_>,
     ) -> Option<&'g Erased> {
-        let guard = &*pin.0.get_or_insert_with(|| self.table.guard());
         let copy = self.fresh_copy(key, tagger, guard)?;
         self.count_hit(copy, guard, None);
         Some(&copy.value)
     }
 
     #[cold]
-    fn find_in_mode<'e, 'g>(
-        &'e self,
+    fn find_in_mode<'g>(
+        &self,
         key: &Key,
         tagger: u32,
-        pin: &'g mut Pin<'e>,
+        guard: &'g LocalGuard<'_>,
         mode: Mode,
     ) -> Option<&'g Erased> {
         if self.must_ask_redis(mode) {
             return None;
         }
-        let (watch, guard) = (self.watch(key, mode), &*pin.0.insert(self.table.guard()));
+        let watch = self.watch(key, mode);
         let copy = self.fresh_copy(key.borrowed(), tagger, guard)?;
         self.count_hit(copy, guard, watch.as_deref());
         Some(&copy.value)
@@ -130,7 +116,7 @@ impl Engine {
         visit: Visit<'_>,
     ) -> bool {
         let (mut short, mut long) = (Short::new(), None);
-        let key = short.encode(key, self.identifies.then_some(identify), &mut long);
+        let key = short.encode(key, self.identifies.then_some(identify), &self.seed, &mut long);
         key.is_some_and(|key| self.lend_by_words(key, tagger, visit))
     }
 

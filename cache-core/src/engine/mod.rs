@@ -52,6 +52,7 @@ pub use self::store::Kept;
 pub use self::ticket::Ticket;
 use crate::clock::Instant;
 use crate::hub::Hub;
+use crate::key::Seed;
 use crate::local::{Order, Table};
 use crate::node::{Group, Node, Recent, Tag, TagId, Target, Topic};
 use crate::observe::{Count, Counters, LoadTimer};
@@ -86,6 +87,7 @@ pub struct Engine {
     table: Table<LocalCopy>,
     node: Arc<Node>,
     group: Group,
+    seed: Seed,
     identifies: bool,
     /// As [`copy::least_trust`] gives it. Without Redis, it has no end.
     trust: AtomicU64,
@@ -174,8 +176,9 @@ impl Engine {
             table: Table::new(&hub.budget),
             node: hub.node.clone(),
             group: hub.node.tags.next_group(),
+            seed: Seed::of_process(),
             identifies,
-            trust: u64::MAX.into(),
+            trust: copy::ENDLESS_TRUST.into(),
             verifies: false.into(),
             owed_checks: 0.into(),
             stats: Counters::default(),

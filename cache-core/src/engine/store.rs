@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::copy::{Backoff, Basis, Details, LocalCopy, Times, Trust};
+use super::copy::{Backoff, Basis, Details, Times, Trust};
 use super::flight::Outcome;
 use super::load::Load;
 use super::shared::{Fill, Grant, stored_trust};
@@ -380,8 +380,7 @@ impl Load {
     fn end_with(&mut self, value: Erased, basis: Basis, is_kept: bool, now: Instant) {
         let (engine, flight) = (&*self.lead.engine, &self.lead.flight);
         let cost = engine.cost(&flight.key, &value, &basis);
-        let (copy, guard) =
-            (LocalCopy::new(value, basis, &engine.node, engine.group), engine.table.guard());
+        let (copy, guard) = (engine.copy_of(value, basis), engine.table.guard());
         let mut state = engine.state.lock();
         let mut for_waiters = None;
         if state.flights.get(flight).is_some_and(|record| record.waiters.is_some()) {

@@ -122,7 +122,12 @@ impl<'a> KeyRef<'a> {
 
     #[inline(always)]
     pub(crate) fn from_words(words: &'a [u64]) -> Self {
-        let mut hasher = SEED.build_hasher();
+        Self::with_seed(words, &SEED)
+    }
+
+    #[inline(always)]
+    fn with_seed(words: &'a [u64], seed: &Seed) -> Self {
+        let mut hasher = seed.0.build_hasher();
         match words {
             [word] => hasher.write_u64(*word),
             // The hasher takes two words for one multiplication, and a call for a slice.
@@ -157,10 +162,10 @@ pub(crate) struct OneWord {
 impl OneWord {
     /// The key of an integer that fits a header, found without a buffer.
     #[inline(always)]
-    pub(crate) fn of<Q: Serialize + ?Sized>(key: &Q) -> Option<Self> {
+    pub(crate) fn of<Q: Serialize + ?Sized>(key: &Q, seed: &Seed) -> Option<Self> {
         let Simple::Natural(n @ ..canonical::SMALL) = as_simple(key)? else { return None };
         let word = canonical::header(kind::UINT, n);
-        Some(Self { hash: KeyRef::from_words(&[word]).hash, word })
+        Some(Self { hash: KeyRef::with_seed(&[word], seed).hash, word })
     }
 
     #[inline(always)]
@@ -216,7 +221,7 @@ impl Key {
         parts: &Q,
         identify: Option<Identify<'_>>,
     ) -> Result<Self, Error> {
-        match OneWord::of(parts) {
+        match OneWord::of(parts, &SEED) {
             Some(word) if identify.is_none() => Ok(word.to_key()),
             _ => Self::encode_long(parts, identify),
         }
@@ -289,10 +294,20 @@ impl Hash for Key {
 }
 
 /// Seeded for each process, so these hashes never leave it.
-static SEED: LazyLock<foldhash::fast::RandomState> = LazyLock::new(Default::default);
+static SEED: LazyLock<Seed> = LazyLock::new(|| Seed(Default::default()));
+
+/// The process's seed. A hit goes by a copy, which spares it the check that the `static` is set.
+#[derive(Clone)]
+pub(crate) struct Seed(foldhash::fast::RandomState);
+
+impl Seed {
+    pub(crate) fn of_process() -> Self {
+        SEED.clone()
+    }
+}
 
 pub(crate) fn local_hash(value: impl Hash) -> u64 {
-    SEED.hash_one(value)
+    SEED.0.hash_one(value)
 }
 
 /// The hasher for maps whose keys carry their hash.

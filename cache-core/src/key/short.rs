@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::canonical::{Encoder, Sink};
-use super::{Buffer, Identify, Identity, KeyRef, kind};
+use super::{Buffer, Identify, Identity, KeyRef, Seed, kind};
 
 const WORDS: usize = 32;
 
@@ -56,12 +56,13 @@ impl Short {
         &'a mut self,
         key: &Q,
         identify: Option<Identify<'_>>,
+        seed: &Seed,
         long: &'a mut Option<Encoder<Buffer>>,
     ) -> Option<KeyRef<'a>> {
         key.serialize(&mut self.0).ok()?;
         let start = identify.map_or(1, |identify| self.0.0.add_identity(identify));
         match self.0.0.words.get(start..self.0.0.len) {
-            Some(words) => Some(KeyRef::from_words(words)),
+            Some(words) => Some(KeyRef::with_seed(words, seed)),
             None => KeyRef::encode(key, identify, long.insert(Encoder(Buffer::new()))).ok(),
         }
     }

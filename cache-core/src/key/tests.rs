@@ -7,7 +7,7 @@ use super::{Key, Secret};
 fn key(parts: impl Serialize) -> Key {
     let key = Key::encode(&parts, None).unwrap();
     assert_eq!(super::Short::new().encode(&parts, None, &mut None).unwrap().to_key(), key);
-    assert!(super::OneWord::of(&parts).is_none_or(|word| word.to_key() == key));
+    assert!(super::OneWord::of(&parts, &super::SEED).is_none_or(|word| word.to_key() == key));
     key
 }
 

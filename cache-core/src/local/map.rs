@@ -4,6 +4,7 @@
 //! makes the entry larger, which a key of one word would pay for in vain, and so there are two maps.
 
 use std::hash::{Hash, Hasher};
+use std::num::NonZeroU8;
 use std::sync::Arc;
 
 use papaya::{Equivalent, Guard, LocalGuard};
@@ -58,32 +59,39 @@ struct Resident<W> {
 
 /// A key of several words.
 enum Wide {
-    /// The key is the last `len` of `words`.
-    Inline {
-        words: [u64; INLINE_WORDS],
-        len: u8,
-    },
+    Inline(Inline),
     Long(Words),
+}
+
+/// The key is the last `len` of `words`, and `len` doubles as the tag of a [`Wide`]. So all that a
+/// hit reads lies at the end, next to the item.
+#[repr(C)]
+struct Inline {
+    words: [u64; INLINE_WORDS],
+    len: NonZeroU8,
 }
 
 impl Wide {
     fn new(key: &Words) -> Self {
         let (mut words, len) = ([0; INLINE_WORDS], key.as_slice().len());
-        let Some(start) = INLINE_WORDS.checked_sub(len) else { return Self::Long(key.clone()) };
+        let Some((start, len)) = INLINE_WORDS.checked_sub(len).zip(NonZeroU8::new(len as u8))
+        else {
+            return Self::Long(key.clone());
+        };
         words[start..].copy_from_slice(key.as_slice());
-        Self::Inline { words, len: len as u8 }
+        Self::Inline(Inline { words, len })
     }
 
     #[inline(always)]
     fn is(&self, key: &[u64]) -> bool {
         // It goes by the length of `key`, so that the words can be read before its own length is.
         match (INLINE_WORDS.checked_sub(key.len()), self) {
-            (Some(start), Self::Inline { words, len }) => {
-                usize::from(*len) == key.len()
+            (Some(start), Self::Inline(Inline { words, len })) => {
+                usize::from(len.get()) == key.len()
                     && words[start..].iter().zip(key).all(|(a, b)| a == b)
             }
-            (None, Self::Long(words)) => words.as_slice() == key,
-            _ => false,
+            (_, Self::Long(words)) => words.as_slice() == key,
+            (None, Self::Inline(_)) => false,
         }
     }
 }
@@ -92,7 +100,9 @@ impl AsRef<[u64]> for Wide {
     #[inline(always)]
     fn as_ref(&self) -> &[u64] {
         match self {
-            Self::Inline { words, len } => &words[INLINE_WORDS.saturating_sub((*len).into())..],
+            Self::Inline(Inline { words, len }) => {
+                &words[INLINE_WORDS.saturating_sub(len.get().into())..]
+            }
             Self::Long(words) => words.as_slice(),
         }
     }

@@ -1,5 +1,6 @@
 //! Counters for one cache on one node.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use thread_local::ThreadLocal;
@@ -197,7 +198,7 @@ impl Counters {
     }
 
     #[inline(always)]
-    pub(crate) fn record_local_hit(&self, cache: &str, thread: usize) {
+    pub(crate) fn record_local_hit(&self, cache: &Arc<str>, thread: usize) {
         match self.hits.get(thread) {
             Some(row) if LevelFilter::current() < Level::TRACE => row.raise(0, 1),
             _ => self.record_local_hit_slowly(cache),
@@ -206,7 +207,7 @@ impl Counters {
 
     #[cold]
     #[inline(never)]
-    fn record_local_hit_slowly(&self, cache: &str) {
+    fn record_local_hit_slowly(&self, cache: &Arc<str>) {
         self.record(cache, Outcome::LocalHit, "fresh");
     }
 

@@ -1,7 +1,7 @@
 //! The arguments and replies of `entry.lua`, and the fields that it packs. No other Rust code knows
 //! their layout.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
@@ -24,8 +24,11 @@ pub(crate) struct Slot {
 impl Slot {
     /// What the names of its fields end with.
     pub(crate) fn name(&self) -> Arc<str> {
+        // Each copy holds its slot's name, and most have this one.
+        static FIRST: LazyLock<Arc<str>> = LazyLock::new(|| "0".into());
         let mut digits = itoa::Buffer::new();
         match (digits.format(self.version), self.suffix.as_str()) {
+            ("0", "") => FIRST.clone(),
             (version, "") => version.into(),
             (version, suffix) => [version, suffix].concat().into(),
         }

@@ -210,10 +210,7 @@ impl Engine {
         };
         let hit = for_caller
             .map(|value| Hit::new(value, Source::Shared, basis.clone(), self.node.clock.now()));
-        self.replace_copy(
-            flight,
-            to_keep.map(|value| (cost, LocalCopy::new(value, basis, &self.node, self.group))),
-        );
+        self.replace_copy(flight, to_keep.map(|value| (cost, self.copy_of(value, basis))));
         Ok(Ok(hit))
     }
 
@@ -222,7 +219,7 @@ impl Engine {
         let (witnesses, value) = split_witnesses(bytes)?;
         let witnesses =
             Witness::decode_all(witnesses, &self.node.tags).ok_or(Unreadable::OtherShape)?;
-        Ok((self.functions.adopt(codec.decode(value)?), witnesses))
+        Ok((Erased::of_boxed(codec.decode(value)?), witnesses))
     }
 
     /// Trusts the node's copy anew from `checked`, if all that it was made from is unchanged too.
