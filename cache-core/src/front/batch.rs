@@ -40,8 +40,10 @@ impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
         let (mut calls, mut seen) =
             (Vec::new(), HashSet::<_, foldhash::fast::RandomState>::default());
         let _pinned = engine.pin();
-        for key in keys {
-            match hit(key) {
+        // Lookups with nothing between them wait for memory together.
+        let hits: Vec<_> = keys.iter().map(hit).collect();
+        for (key, hit) in keys.iter().zip(hits) {
+            match hit {
                 Some(Some(value)) => drop(many.found.insert(key.clone(), value)),
                 Some(None) => {}
                 None if seen.insert(key) => {

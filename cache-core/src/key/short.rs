@@ -11,30 +11,30 @@ pub(crate) struct Short(Encoder<Words>);
 
 struct Words {
     words: [u64; WORDS],
-    /// More than `WORDS` once the key does not fit.
+    /// More than `WORDS` once the key does not fit. The words then mean nothing.
     len: usize,
 }
 
 impl Sink for Words {
     const IS_KEY: bool = true;
 
+    /// `len` is read once and written last, so that it can stay in a register from word to word.
     #[inline(always)]
     fn push(&mut self, word: u64) {
-        if let Some(slot) = self.words.get_mut(self.len) {
-            *slot = word;
-        }
-        self.len += 1;
+        let at = self.len;
+        self.words[at % WORDS] = word;
+        self.len = at + 1;
     }
 
     #[inline(always)]
     fn extend(&mut self, words: &[[u8; 8]]) {
+        let at = self.len;
         if let [word] = words {
-            return self.push(u64::from_le_bytes(*word));
-        }
-        if let Some(room) = self.words.get_mut(self.len..self.len + words.len()) {
+            self.words[at % WORDS] = u64::from_le_bytes(*word);
+        } else if let Some(room) = self.words.get_mut(at..at + words.len()) {
             room.iter_mut().zip(words).for_each(|(slot, word)| *slot = u64::from_le_bytes(*word));
         }
-        self.len += words.len();
+        self.len = at + words.len();
     }
 
     /// Maps and sets are left to the long buffer.

@@ -6,7 +6,10 @@ use super::{Key, Secret};
 
 fn key(parts: impl Serialize) -> Key {
     let key = Key::encode(&parts, None).unwrap();
-    assert_eq!(super::Short::new().encode(&parts, None, &mut None).unwrap().to_key(), key);
+    assert_eq!(
+        super::Short::new().encode(&parts, None, &super::SEED, &mut None).unwrap().to_key(),
+        key
+    );
     assert!(super::OneWord::of(&parts, &super::SEED).is_none_or(|word| word.to_key() == key));
     key
 }
@@ -149,4 +152,17 @@ fn an_operator_may_add_spaces_and_any_text_is_a_key_or_an_error() {
     let shown: Vec<_> =
         texts.filter_map(|text| Some(text.parse::<Key>().ok()?.to_string())).collect();
     assert!(shown.len() > 100);
+}
+
+#[test]
+fn a_hit_finds_the_same_key_on_either_side_of_its_buffer() {
+    for len in 0..600 {
+        let parts = ("x".repeat(len), 7, "y".repeat(len % 20));
+        let identify = |identity: &mut super::Identity| std::hash::Hash::hash(&parts.2, identity);
+        for identify in [None, Some(&identify as super::Identify<'_>)] {
+            let (mut short, mut long) = (super::Short::new(), None);
+            let of_hit = short.encode(&parts, identify, &super::SEED, &mut long).unwrap();
+            assert_eq!(of_hit.to_key(), Key::encode(&parts, identify).unwrap(), "{len}");
+        }
+    }
 }

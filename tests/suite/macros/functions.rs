@@ -318,3 +318,39 @@ scoped! {
         assert_eq!((euros_cache().stats().loads, big_euros_cache().stats().loads), (3, 3));
     }
 }
+
+on_both! {
+    async fn values_that_need_no_box_are_hits_like_any_other_and_are_freed(fleet) {
+        #[cached]
+        async fn pointer(id: u64) -> Arc<Vec<u64>> {
+            Arc::new(vec![id])
+        }
+        #[cached]
+        async fn optional(id: u64) -> Option<Arc<String>> {
+            (id > 0).then(|| Arc::new(id.to_string()))
+        }
+        #[cached]
+        async fn text(id: u64) -> Option<String> {
+            (id > 0).then(|| id.to_string())
+        }
+
+        for node in [fleet.node().await, fleet.node().await] {
+            node.scope(async {
+                for id in [0, 1, 0, 1] {
+                    assert_eq!(*pointer(id).await, [id]);
+                    assert_eq!(optional(id).await.as_deref(), text(id).await.as_ref());
+                    assert_eq!(text(id).await.is_some(), id > 0);
+                }
+                assert!(Arc::ptr_eq(&pointer(1).await, &pointer(1).await));
+                for stats in [pointer_cache().stats(), optional_cache().stats(), text_cache().stats()] {
+                    assert!(stats.local_hits >= 2 && stats.loads <= 2, "{stats:?}");
+                }
+            }).await;
+        }
+        fleet.node().await.scope(async {
+            let value = Arc::downgrade(&pointer(1).await);
+            pointer_cache().clear().await.unwrap();
+            eventually(async || value.strong_count() == 0).await;
+        }).await;
+    }
+}
