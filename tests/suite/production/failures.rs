@@ -121,6 +121,12 @@ async fn slots_migrate_without_an_error() {
     let limiter = nodes[0].limiter("partner", 1).lease(ms(900));
     let permit = limiter.try_acquire().await.unwrap();
     let _cluster = survives(nodes.clone(), move || {
+        // On a busy machine, the load takes a while to write its keys.
+        let entries = || cluster.masters.iter().flat_map(|master| master.keys("*rows#1?")).count();
+        let deadline = std::time::Instant::now() + secs(20);
+        while entries() < 8 && std::time::Instant::now() < deadline {
+            std::thread::sleep(ms(20));
+        }
         let moves = [(0, 1), (1, 0)].map(|(from, to)| {
             let master = &cluster.masters[from];
             let keys = ["*limit*", "*all/", "*rows", "*rows#1?", "*tag/#'1?'"]
