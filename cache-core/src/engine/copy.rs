@@ -8,7 +8,7 @@ use crate::key::local_hash;
 use crate::node::{Group, Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
-use crate::value::{Erased, Value};
+use crate::value::{Erased, Held, Value};
 
 /// The deadlines of a value, which move with it between tiers and never restart.
 #[derive(Clone, Copy)]
@@ -114,7 +114,7 @@ pub(super) struct LocalCopy {
     seen_deaths: AtomicU32,
     /// As in its details, or zero.
     tagger: u32,
-    pub(super) value: Erased,
+    pub(super) value: Held,
     pub(super) details: Option<Arc<Details>>,
     pub(super) born: Instant,
     cache: Arc<Tag>,
@@ -124,7 +124,7 @@ impl LocalCopy {
     /// The caller must check that it is not [spent](Self::is_spent) afterwards.
     #[inline]
     pub(super) fn new(
-        value: Erased,
+        value: Held,
         Basis { cache, times, details }: Basis,
         node: &Node,
         group: Group,

@@ -20,7 +20,7 @@ use crate::key::Key;
 use crate::local::{Cost, LocalGuard, Table, entry_bytes};
 use crate::node::{Tag, TagId, Target};
 use crate::observe::Count;
-use crate::value::Erased;
+use crate::value::{Erased, Held};
 
 pub(super) struct Flight {
     key: Key,
@@ -264,7 +264,7 @@ impl Engine {
 
     #[inline]
     pub(super) fn copy_of(&self, value: Erased, basis: Basis) -> LocalCopy {
-        LocalCopy::new(self.functions.for_hits(value), basis, &self.node, self.group)
+        LocalCopy::new(Held::new(value, &self.functions), basis, &self.node, self.group)
     }
 
     #[inline]

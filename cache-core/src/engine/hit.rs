@@ -9,7 +9,7 @@ use super::{Age, Engine, LocalCopy};
 use crate::context::Mode;
 use crate::key::{Identify, Key, KeyRef, OneWord, Short};
 use crate::local::{Guard, LocalGuard, OfHit, Probe};
-use crate::value::{Erased, Value};
+use crate::value::{Erased, Held, Value};
 
 /// Looks at a value, and says whether it suits the caller.
 type Visit<'a> = &'a mut dyn FnMut(&Erased, Age<'_>) -> bool;
@@ -44,7 +44,7 @@ impl Engine {
         identify: Identify<'_>,
         tagger: u32,
         guard: &'g LocalGuard<'_>,
-    ) -> Option<&'g Erased> {
+    ) -> Option<&'g Held> {
         let (mut short, mut long) = (Short::new(), None);
         let key = short.encode(key, self.identifies.then_some(identify), &self.seed, &mut long)?;
         self.find_by_words(key, tagger, guard)
@@ -57,7 +57,7 @@ impl Engine {
         key: OneWord,
         tagger: u32,
         guard: &'g LocalGuard<'_>,
-    ) -> Option<&'g Erased> {
+    ) -> Option<&'g Held> {
         match Mode::current() {
             Mode::PLAIN => self.find(key, tagger, guard),
             mode => self.find_in_mode(&key.to_key(), tagger, guard, mode),
@@ -70,7 +70,7 @@ impl Engine {
         key: KeyRef<'_>,
         tagger: u32,
         guard: &'g LocalGuard<'_>,
-    ) -> Option<&'g Erased> {
+    ) -> Option<&'g Held> {
         match Mode::current() {
             Mode::PLAIN => self.find(OfHit(key), tagger, guard),
             mode => self.find_in_mode(&key.to_key(), tagger, guard, mode),
@@ -83,7 +83,7 @@ impl Engine {
         key: impl Probe,
         tagger: u32,
         guard: &'g LocalGuard<'_>,
-    ) -> Option<&'g Erased> {
+    ) -> Option<&'g Held> {
         let copy = self.fresh_copy(key, tagger, guard)?;
         self.count_hit(copy, guard, None);
         Some(&copy.value)
@@ -96,7 +96,7 @@ impl Engine {
         tagger: u32,
         guard: &'g LocalGuard<'_>,
         mode: Mode,
-    ) -> Option<&'g Erased> {
+    ) -> Option<&'g Held> {
         if self.must_ask_redis(mode) {
             return None;
         }
@@ -127,7 +127,9 @@ impl Engine {
             mode => self.watch(&key.to_key(), mode),
         };
         let guard = self.table.guard();
-        let suits = |copy: &&LocalCopy| visit(&copy.value, Age(&self.node.clock, &copy.born));
+        let suits = |copy: &&LocalCopy| {
+            copy.value.lend(|value| visit(value, Age(&self.node.clock, &copy.born)))
+        };
         let found = self.fresh_copy(key, tagger, &guard).filter(suits);
         found.inspect(|copy| self.count_hit(copy, &guard, watch.as_deref())).is_some()
     }

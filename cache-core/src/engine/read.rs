@@ -121,7 +121,7 @@ impl Engine {
     }
 
     pub(super) fn hit_of(&self, copy: &LocalCopy, source: Source, now: Instant) -> Option<Hit> {
-        Some(Hit::new((self.functions.copy)(copy.value.as_any())?, source, copy.basis(), now))
+        Some(Hit::new(copy.value.erased(&self.functions)?, source, copy.basis(), now))
     }
 
     pub(super) fn clone_hit(&self, hit: &Hit) -> Option<Hit> {

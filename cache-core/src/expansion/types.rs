@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{Comparison, compare_by_debug, compare_by_eq};
-use crate::value::{FindPointer, Functions};
+use crate::value::{FindPointer, Functions, Pointer};
 
 /// Sees through aliases: its inherent items, where they exist, shadow those of [`Otherwise`].
 pub struct Probe<T>(PhantomData<T>);
@@ -27,13 +27,11 @@ impl<T: 'static> Probe<Option<T>> {
 }
 
 impl<T: Send + Sync + 'static> Probe<Arc<T>> {
-    pub const FIND_POINTER: Option<FindPointer> =
-        Some(|value| Some(value.downcast_ref::<Arc<T>>()?.clone()));
+    pub const FIND_POINTER: Option<FindPointer> = Some(Pointer::of_arc::<T>);
 }
 
 impl<T: Send + Sync + 'static> Probe<Option<Arc<T>>> {
-    pub const FIND_POINTER: Option<FindPointer> =
-        Some(|value| Some(value.downcast_ref::<Option<Arc<T>>>()?.clone()?));
+    pub const FIND_POINTER: Option<FindPointer> = Some(Pointer::of_option::<T>);
 }
 
 pub trait Otherwise<T> {

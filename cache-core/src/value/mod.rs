@@ -1,9 +1,13 @@
 //! Values without their type. The engine is compiled once, and knows a cache's type only through
 //! the [`Functions`] here.
 
+mod held;
+
 use std::any::{Any, TypeId};
 use std::sync::Arc;
 
+pub(crate) use self::held::Held;
+pub use self::held::{FindPointer, Pointer};
 use crate::codec::{Boxed, Codec};
 
 /// What any cached value must be.
@@ -27,8 +31,6 @@ macro_rules! erased {
         #[repr(u8)]
         enum Storage {
             Boxed(Boxed),
-            /// An `Arc<T>` or an `Option` of one: its pointer for hits, and the value for all else.
-            Pointer(Arc<dyn Pointee>, Box<Boxed>),
             $($variant($type),)*
         }
 
@@ -46,7 +48,6 @@ macro_rules! erased {
             pub(crate) fn as_any(&self) -> &dyn Any {
                 match &self.0 {
                     Storage::Boxed(boxed) => &**boxed,
-                    Storage::Pointer(_, boxed) => &***boxed,
                     $(Storage::$variant(value) => value,)*
                 }
             }
@@ -58,23 +59,16 @@ macro_rules! erased {
                     let Storage::$variant(value) = &self.0 else { return None };
                     return (value as &dyn Any).downcast_ref();
                 })*
-                match &self.0 {
-                    Storage::Boxed(boxed) => boxed.downcast_ref(),
-                    Storage::Pointer(_, boxed) if may_be_pointer::<V>() => boxed.downcast_ref(),
-                    _ => None,
-                }
+                let Storage::Boxed(boxed) = &self.0 else { return None };
+                boxed.downcast_ref()
             }
 
             /// Takes the value out, if it is a `V`.
             pub fn into_value<V: 'static>(self) -> Option<V> {
-                let boxed = match self.0 {
-                    Storage::Boxed(boxed) => boxed,
-                    Storage::Pointer(_, boxed) => *boxed,
-                    $(Storage::$variant(value) => {
-                        return (&mut Some(value) as &mut dyn Any).downcast_mut::<Option<V>>()?.take();
-                    })*
-                };
-                boxed.downcast().ok().map(|value| *value)
+                match self.0 {
+                    Storage::Boxed(boxed) => boxed.downcast().ok().map(|value| *value),
+                    $(Storage::$variant(value) => (&mut Some(value) as &mut dyn Any).downcast_mut::<Option<V>>()?.take(),)*
+                }
             }
         }
 
@@ -93,45 +87,6 @@ erased! {
     U64(u64) I64(i64) U32(u32) I32(i32) Bool(bool) MaybeU64(Option<u64>) MaybeI64(Option<i64>)
     Text(String) MaybeText(Option<String>) SharedText(Arc<str>)
 }
-
-impl Erased {
-    /// A clone of the value, if it is a `V`.
-    #[inline(always)]
-    pub(crate) fn cloned<V: Value>(&self) -> Option<V> {
-        if may_be_pointer::<V>()
-            && let Storage::Pointer(pointer, _) = &self.0
-        {
-            let mut value = None::<V>;
-            pointer.clone().put_in(&mut value);
-            return value;
-        }
-        self.get().cloned()
-    }
-}
-
-#[inline(always)]
-const fn may_be_pointer<V>() -> bool {
-    size_of::<V>() == size_of::<usize>() && std::mem::needs_drop::<V>()
-}
-
-/// The `T` of an `Arc<T>`.
-pub trait Pointee: Send + Sync {
-    /// Fills `place` if it is an `Option` of `Arc<Self>` or of `Option<Arc<Self>>`.
-    fn put_in(self: Arc<Self>, place: &mut dyn Any);
-}
-
-impl<T: Send + Sync + 'static> Pointee for T {
-    fn put_in(self: Arc<T>, place: &mut dyn Any) {
-        if let Some(place) = place.downcast_mut() {
-            *place = Some(self);
-        } else if let Some(place) = place.downcast_mut() {
-            *place = Some(Some(self));
-        }
-    }
-}
-
-/// Gives the `Arc` that a value is or holds. Only a macro knows the type well enough to make one.
-pub type FindPointer = fn(&dyn Any) -> Option<Arc<dyn Pointee>>;
 
 impl std::fmt::Debug for Erased {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -179,17 +134,6 @@ impl Functions {
         }
 
         Self { codec: Some(Codec::new::<V>()), ..Self::local::<V>(is_none::<V>) }
-    }
-
-    /// Makes a value ready for the hits of the local tier.
-    #[inline]
-    pub(crate) fn for_hits(&self, value: Erased) -> Erased {
-        match (self.find_pointer, value.0) {
-            (Some(find), Storage::Boxed(boxed)) if let Some(pointer) = find(&*boxed) => {
-                Erased(Storage::Pointer(pointer, Box::new(boxed)))
-            }
-            (_, storage) => Erased(storage),
-        }
     }
 
     /// About how many bytes a value takes.
