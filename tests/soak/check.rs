@@ -200,7 +200,8 @@ impl<'a> Checker<'a> {
 
     fn warm_nodes_stay_warm(&mut self) -> Verdict {
         for read in &self.history.warm_reads {
-            let is_calm = !self.is_troubled(read.during.start, read.during.end);
+            // After a gap, a copy is checked on its next read, however much later that is.
+            let is_calm = !self.is_troubled(read.previous, read.during.end);
             self.require(15, !read.loaded && (read.was_local || !is_calm), read)?;
         }
         Ok(())

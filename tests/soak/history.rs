@@ -53,6 +53,8 @@ pub struct Read {
 /// A read of a key that every node had at the start, and that never changes.
 #[derive(Debug)]
 pub struct WarmRead {
+    /// When this node's previous read of the key began.
+    pub previous: Time,
     pub during: Range<Time>,
     pub was_local: bool,
     pub loaded: bool,

@@ -90,12 +90,14 @@ pub async fn round(seed: u64, is_cluster: bool) -> History {
 
 /// Reads keys that never change, over and over.
 async fn stay_warm(recorder: Arc<Recorder>, cache: Cache<u64, u64>) {
+    let mut starts = [Time::ZERO; KEYS as usize];
     while !recorder.done.load(SeqCst) {
         for key in 0..KEYS {
             let (start, local_hits) = (recorder.now(), cache.stats().local_hits);
             let loaded = cache.get_or_load(&key, async || Err(())).await.is_err();
             let was_local = cache.stats().local_hits > local_hits;
             recorder.history().warm_reads.push(WarmRead {
+                previous: std::mem::replace(&mut starts[key as usize], start),
                 during: start..recorder.now(),
                 was_local,
                 loaded,
