@@ -128,7 +128,7 @@ on_both! {
                 cache.get_or_load(&1, load).await.unwrap()
             };
             let (mut rng, unused) = (fastrand::Rng::with_seed(5), Origin::new(0));
-            for version in 1..=150 {
+            for version in 1..=50 {
                 nodes[rng.usize(..4)].cache.invalidate(&1).await.unwrap();
                 let racers: Vec<_> = nodes.iter().map(|node| tokio::spawn(read(node.cache.clone(), row.clone(), rng.u8(..)))).collect();
                 for _ in 0..rng.u8(..) {

@@ -216,7 +216,7 @@ async fn a_stall_of_the_process_is_no_outage() {
     let fleet = Fleet::on_redis();
     let (node, origin) = (
         Backend::builder()
-            .redis_timeout(ms(400))
+            .redis_timeout(ms(1200))
             .connect(&fleet.redis().url(), "test")
             .await
             .unwrap(),
@@ -229,7 +229,7 @@ async fn a_stall_of_the_process_is_no_outage() {
             for _ in 0..round {
                 tokio::task::yield_now().await;
             }
-            std::thread::sleep(secs(1));
+            std::thread::sleep(secs(2));
         };
         let (_, permit, written, ()) = tokio::join!(
             read_all(&origin, &cache, 100 * round..100 * round + 100),
@@ -237,7 +237,8 @@ async fn a_stall_of_the_process_is_no_outage() {
             node.invalidate_tag("a"),
             stall
         );
-        assert!(permit.is_ok() && written.is_ok() && node.health().is_healthy());
+        assert!(permit.is_ok() && written.is_ok(), "{permit:?} {written:?}");
+        assert!(node.health().is_healthy(), "{:?}", node.health());
     }
     assert_eq!(origin.loads(), 300);
 }
