@@ -339,6 +339,9 @@ on_redis! {
             }
             assert!(a.backend.health().pending_invalidations <= 10_000);
             proxy.heal();
+            while a.backend.health().pending_invalidations > 0 {
+                tokio::time::sleep(ms(10)).await;
+            }
             eventually(async || origin.read(&b.cache).await == Ok(2)).await;
         }
     }
