@@ -22,7 +22,6 @@ pub use crate::fleet::{
     Activity, CacheActivity, Entry, Findings, FleetReport, History, LimitActivity, LimitKind,
     Match, NodeReport, Override, RateActivity, Subject,
 };
-use crate::hub::Write;
 pub use crate::key::{Identify, Identity, is_plain};
 use crate::node::{TagId, Target};
 pub use crate::observe::{CacheReport, LimitReport, Outcome, SnapshotReport};
@@ -30,7 +29,7 @@ pub use crate::policy::{Lifetime, Tuning};
 use crate::registry::Owner;
 pub use crate::value::Erased;
 use crate::value::Functions;
-use crate::{Backend, Error, Policy, Value};
+use crate::{Backend, Error, Invalidation, Policy, Value};
 
 /// Whose entries an engine shares in Redis.
 #[derive(Clone, Copy, Debug)]
@@ -74,10 +73,7 @@ pub fn engine<K: ?Sized, V: Value + Serialize + DeserializeOwned>(
 /// As for [`Backend::invalidate_tag`].
 pub async fn invalidate_pattern(backend: &Backend, pattern: &str) -> Result<(), Error> {
     let target = Target::Tag(TagId::of_pattern(pattern));
-    match backend.hub().invalidate(target, Duration::ZERO, Write::Done) {
-        Some(unsent) => unsent.send().await,
-        None => Ok(()),
-    }
+    Invalidation::new(backend.hub().clone(), Ok(target), Duration::ZERO, None).finish().await
 }
 
 /// A cryptographic digest of a value's canonical form and its identity, which is the same in every process.

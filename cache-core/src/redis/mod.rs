@@ -85,7 +85,7 @@ pub(crate) struct Remote {
     moved: Notify,
     /// The tag that everything has.
     pub(crate) all: Pinned,
-    /// What the latest reading of its token gave.
+    /// The token of `all` and the invalidated patterns, as they were last read.
     all_reading: Mutex<Option<Arc<Reading>>>,
     runtime: Handle,
     /// Work that a shutdown waits for.

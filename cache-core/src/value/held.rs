@@ -74,6 +74,7 @@ impl Held {
     pub(crate) fn cloned<V: Value>(&self) -> Option<V> {
         match self {
             Self::Erased(value) => value.get().cloned(),
+            // A type that cannot be an `Arc` gets no code for this.
             Self::Pointer(pointer)
                 if const { size_of::<V>() == size_of::<usize>() && std::mem::needs_drop::<V>() } =>
             {
