@@ -8,7 +8,7 @@ use crate::key::local_hash;
 use crate::node::{Group, Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
-use crate::value::{Erased, Held, Value};
+use crate::value::{Erased, Value};
 
 /// The deadlines of a value, which move with it between tiers and never restart.
 #[derive(Clone, Copy)]
@@ -105,30 +105,25 @@ pub(super) struct Basis {
     pub(super) details: Option<Arc<Details>>,
 }
 
-/// What a hit reads comes first, so that it shares a cache line with the key.
+/// What the local tier holds beside a value. What a hit reads comes last, next to that.
 #[repr(C)]
-pub(super) struct LocalCopy {
-    /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with details, [`is_fresh`](Self::is_fresh) sets it.
+pub(crate) struct LocalCopy {
+    cache: Arc<Tag>,
+    pub(super) born: Instant,
+    pub(super) details: Option<Arc<Details>>,
+    /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with
+    /// details, [`is_fresh`](Self::is_fresh) sets it.
     good_until: AtomicInstant,
     /// Its group's count of dead tags when `good_until` was last found to hold.
     seen_deaths: AtomicU32,
     /// As in its details, or zero.
     tagger: u32,
-    pub(super) value: Held,
-    pub(super) details: Option<Arc<Details>>,
-    pub(super) born: Instant,
-    cache: Arc<Tag>,
 }
 
 impl LocalCopy {
     /// The caller must check that it is not [spent](Self::is_spent) afterwards.
     #[inline]
-    pub(super) fn new(
-        value: Held,
-        Basis { cache, times, details }: Basis,
-        node: &Node,
-        group: Group,
-    ) -> Self {
+    pub(super) fn new(Basis { cache, times, details }: Basis, node: &Node, group: Group) -> Self {
         cache.count_in(group);
         if let Some(details) = &details {
             let named = details.tags.as_deref().unwrap_or_default();
@@ -144,7 +139,6 @@ impl LocalCopy {
             good_until,
             seen_deaths: node.tags.deaths(group).into(),
             tagger: details.as_ref().map_or(0, |details| details.tagger),
-            value,
             details,
             born: times.born,
             cache,

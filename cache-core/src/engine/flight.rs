@@ -17,10 +17,10 @@ use super::copy::{Basis, LocalCopy, Tags, are_alive};
 use super::{Call, Engine, Hit, State};
 use crate::clock::Instant;
 use crate::key::Key;
-use crate::local::{Cost, LocalGuard, Table, entry_bytes};
+use crate::local::{Cost, Guard, New, entry_bytes};
 use crate::node::{Tag, TagId, Target};
 use crate::observe::Count;
-use crate::value::{Erased, Held};
+use crate::value::Erased;
 
 pub(super) struct Flight {
     key: Key,
@@ -263,8 +263,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn copy_of(&self, value: Erased, basis: Basis) -> LocalCopy {
-        LocalCopy::new(Held::new(value, &self.functions), basis, &self.node, self.group)
+    pub(super) fn copy_of(&self, value: Erased, basis: Basis, cost: Cost) -> New<LocalCopy> {
+        New { item: LocalCopy::new(basis, &self.node, self.group), value: value.0, cost }
     }
 
     #[inline]
@@ -279,28 +279,26 @@ impl Engine {
     pub(super) fn keep(
         &self,
         state: &mut State,
-        (key, copy, cost): (&Key, LocalCopy, Cost),
+        key: &Key,
+        new: New<LocalCopy>,
         now: Instant,
-        guard: &LocalGuard<'_>,
+        guard: &Guard,
     ) {
+        let copy = &new.item;
         // A call that began before the cache was turned off may still be loading.
-        if copy.is_spent(now) || !self.has_room_for(cost) || !self.settings().enabled {
+        if copy.is_spent(now) || !self.has_room_for(new.cost) || !self.settings().enabled {
             self.table.remove(&mut state.order, key, guard);
         } else {
             if self.hub.remote.is_some() {
                 // Its details are in the processor's cache now, and may not be at its first hit.
-                self.is_fresh(&copy);
+                self.is_fresh(copy);
             }
             state.sweep_at = state.sweep_at.min(copy.times().stand_in_until);
-            let evicted = self.table.insert(
-                &mut state.order,
-                (key, copy, cost),
-                |other| other.is_spent(now),
-                guard,
-            );
+            let evicted =
+                self.table.insert(&mut state.order, key, new, |other| other.is_spent(now), guard);
             self.stats.add(Count::Eviction, evicted);
         }
-        Table::<LocalCopy>::report(&mut state.order, &self.hub.budget);
+        state.order.report(&self.hub.budget);
     }
 
     #[inline]
@@ -309,9 +307,9 @@ impl Engine {
         self.hub.keep_house();
     }
 
-    pub(super) fn drop_copy(&self, state: &mut State, key: &Key, guard: &LocalGuard<'_>) {
+    pub(super) fn drop_copy(&self, state: &mut State, key: &Key, guard: &Guard) {
         self.table.remove(&mut state.order, key, guard);
-        Table::<LocalCopy>::report(&mut state.order, &self.hub.budget);
+        state.order.report(&self.hub.budget);
     }
 }
 
@@ -355,7 +353,7 @@ impl Lead {
     /// someone waits for it.
     pub(super) fn end(
         &mut self,
-        write: impl FnOnce(&mut State, &LocalGuard<'_>),
+        write: impl FnOnce(&mut State, &Guard),
         outcome: impl FnOnce() -> Outcome,
     ) {
         self.on_drop = None;

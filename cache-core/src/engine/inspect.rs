@@ -1,6 +1,7 @@
 //! What the cache knows of its keys, for a person who is debugging it.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow::{self, Continue};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::flight::FlightRef;
@@ -9,6 +10,7 @@ use super::{Call, Engine, LocalCopy};
 use crate::clock::Instant;
 use crate::fleet::{Entry, Matches, Question};
 use crate::key::Key;
+use crate::local;
 use crate::node::{TagId, Target, Witness};
 use crate::{Error, Inspection, Loader, Tier};
 
@@ -22,15 +24,12 @@ impl Engine {
     pub(super) async fn inspect_address(&self, address: Key) -> Result<Inspection, Error> {
         let (call, knows_tags) = {
             let guard = self.table.guard();
-            let key = self
-                .table
-                .keys_at(&self.state.lock().order, &address, &guard)
-                .pop()
-                .unwrap_or(address);
-            let copy = self.table.peek(&key, &guard);
+            let copy = self.table.at(&self.state.lock().order, &address, &guard).pop();
+            let key = copy.map_or(address, |copy| copy.key());
             let mut call = Call::of(Ok(key));
-            for tag in
-                copy.and_then(|copy| copy.details.as_ref()?.tags.as_deref()).unwrap_or_default()
+            for tag in copy
+                .and_then(|copy| copy.item().details.as_ref()?.tags.as_deref())
+                .unwrap_or_default()
             {
                 if let Target::Tag(TagId::Named(name)) = &tag.target {
                     call.tags.push(name.clone());
@@ -46,18 +45,18 @@ impl Engine {
         let now = self.node.clock.now();
         for address in &self.addresses_sought(question) {
             let guard = self.table.guard();
-            let keys = self.table.keys_at(&self.state.lock().order, address, &guard);
-            for key in keys {
-                if let Some(copy) = self.table.peek(&key, &guard).filter(|copy| !copy.is_spent(now))
+            let copies = self.table.at(&self.state.lock().order, address, &guard);
+            for copy in copies {
+                if !copy.is_spent(now)
                     && let Some(subject) =
                         question.subject(&Target::Entry(self.name.clone(), address.clone()))
                 {
-                    matches.add(subject, || self.entry_of(&key, copy, now));
+                    matches.add(subject, || self.entry_of(&copy.key(), &copy, now));
                 }
             }
         }
-        self.table.for_each(|key, copy| {
-            let Some(details) = &copy.details else { return };
+        self.visit_copies(|copy| {
+            let Some(details) = &copy.details else { return Continue(()) };
             let witnessed = details.witnesses.iter().map(|witness| &witness.tag);
             // A copy can have a tag of its own, and the same from what it read.
             let subjects: BTreeSet<_> = witnessed
@@ -65,8 +64,9 @@ impl Engine {
                 .filter_map(|tag| question.subject(&tag.target))
                 .collect();
             for subject in subjects.into_iter().filter(|_| !copy.is_spent(now)) {
-                matches.add(subject, || self.entry_of(&key(), copy, now));
+                matches.add(subject, || self.entry_of(&copy.key(), &copy, now));
             }
+            Continue(())
         });
     }
 
@@ -75,16 +75,24 @@ impl Engine {
         let mut addresses =
             if question.covers(&self.name) { question.keys.clone() } else { Vec::new() };
         if addresses.iter().any(Key::is_digest) {
-            self.table.for_each(|key, _| {
-                let address = key().address();
+            self.visit_copies(|copy| {
+                let address = copy.key().address();
                 if !addresses.contains(&address)
                     && question.keys.iter().any(|sought| sought.stands_for(&address))
                 {
                     addresses.push(address);
                 }
+                Continue(())
             });
         }
         addresses
+    }
+
+    pub(super) fn visit_copies(
+        &self,
+        visit: impl FnMut(local::Entry<'_, LocalCopy>) -> ControlFlow<()>,
+    ) {
+        self.table.visit(visit, |step| step(&mut self.state.lock().order));
     }
 
     fn entry_of(&self, key: &Key, copy: &LocalCopy, now: Instant) -> Entry {
@@ -110,7 +118,7 @@ impl Engine {
         let (key, now) = (call.key.clone()?, self.node.clock.now());
         let (flight, local, is_loading, passing) = {
             let guard = self.table.guard();
-            let is_trusted = |copy: &&LocalCopy| {
+            let is_trusted = |copy: &local::Entry<'_, LocalCopy>| {
                 let (until, is_unbroken) =
                     copy.trusted_until(&self.node, self.settings().local_ttl);
                 copy.serves(call.tagger) && is_unbroken && now < until

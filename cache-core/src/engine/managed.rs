@@ -1,6 +1,7 @@
 //! The engine as its backend sees it: notices, the memory budget, the config file and an operator.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use super::{Engine, LocalCopy};
 use crate::clock::Instant;
 use crate::fleet::{Matches, Question};
 use crate::key::Key;
-use crate::local::{Table, Tenant};
+use crate::local::Tenant;
 use crate::node::{Listener, News, TagId, Target};
 use crate::observe::{Count, Counters, Size, SnapshotReport};
 use crate::policy::Tuning;
@@ -55,7 +56,7 @@ impl Listener for Engine {
             News::Gap => state.flights.void_all(),
             News::Built | News::Permit(_) => {}
         }
-        Table::<LocalCopy>::report(&mut state.order, &self.hub.budget);
+        state.order.report(&self.hub.budget);
     }
 }
 
@@ -71,7 +72,7 @@ impl Tenant for Engine {
             Count::Eviction,
             self.table.evict(order, bytes, |copy| copy.is_spent(now), &guard),
         );
-        Table::<LocalCopy>::report(order, &self.hub.budget);
+        order.report(&self.hub.budget);
     }
 
     fn sweep(self: Arc<Self>) -> BoxFuture<'static, bool> {
@@ -97,7 +98,7 @@ impl Tenant for Engine {
                 let with_order = |step: &mut dyn FnMut(&mut crate::local::Order)| {
                     let order = &mut self.state.lock().order;
                     step(order);
-                    Table::<LocalCopy>::report(order, &self.hub.budget);
+                    order.report(&self.hub.budget);
                 };
                 self.table.sweep(spent, with_order).await;
             }
@@ -165,7 +166,12 @@ impl Managed for Engine {
     }
 
     fn keys(&self, most: usize) -> Vec<Key> {
-        self.table.keys(most)
+        let mut keys = Vec::new();
+        self.visit_copies(|copy| {
+            keys.extend((keys.len() < most).then(|| copy.key()));
+            if keys.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        keys
     }
 
     fn search(&self, question: &Question, matches: &mut Matches) {

@@ -39,7 +39,7 @@ use tokio::sync::Semaphore;
 
 pub(crate) use self::batch::{Batch, Round};
 pub use self::call::Call;
-use self::copy::LocalCopy;
+pub(crate) use self::copy::LocalCopy;
 pub use self::copy::{Age, Hit, Source};
 pub(crate) use self::decide::MAX_FAILURES;
 pub(crate) use self::drive::{Driver, End, Loaded, Origin};
@@ -173,7 +173,7 @@ impl Engine {
             swept_deaths: 0,
         };
         let engine = Arc::new(Self {
-            table: Table::new(&hub.budget),
+            table: (functions.new_table)(),
             node: hub.node.clone(),
             group: hub.node.tags.next_group(),
             seed: Seed::of_process(),

@@ -14,6 +14,7 @@ use super::{Call, Engine, Hit, Refresh, Soon, Source, Ticket};
 use crate::clock::Instant;
 use crate::context::{self, Mode};
 use crate::key::Key;
+use crate::local::Entry;
 use crate::observe::Outcome;
 
 /// What a caller must do next.
@@ -120,8 +121,13 @@ impl Engine {
         step
     }
 
-    pub(super) fn hit_of(&self, copy: &LocalCopy, source: Source, now: Instant) -> Option<Hit> {
-        Some(Hit::new(copy.value.erased(&self.functions)?, source, copy.basis(), now))
+    pub(super) fn hit_of(
+        &self,
+        copy: Entry<'_, LocalCopy>,
+        source: Source,
+        now: Instant,
+    ) -> Option<Hit> {
+        Some(Hit::new((self.functions.copy)(copy.value)?, source, copy.basis(), now))
     }
 
     pub(super) fn clone_hit(&self, hit: &Hit) -> Option<Hit> {
@@ -134,7 +140,7 @@ impl Engine {
         flight: &FlightRef,
         is_refresh: bool,
         began: Instant,
-        read: impl FnOnce(&LocalCopy) -> Option<R>,
+        read: impl FnOnce(Entry<'_, LocalCopy>) -> Option<R>,
     ) -> Option<R> {
         let settings = self.settings();
         if !is_refresh && settings.stale_if_error.is_zero() {
@@ -256,7 +262,7 @@ impl Reader {
             let (trusted_until, is_unbroken) =
                 copy.trusted_until(&engine.node, engine.settings().local_ttl);
             let serves = copy.serves(self.call.tagger);
-            if serves && is_unbroken && now < self.good_until(copy).min(trusted_until) && !must_ask
+            if serves && is_unbroken && now < self.good_until(&copy).min(trusted_until) && !must_ask
             {
                 drop(state);
                 return match (engine.hit_of(copy, Source::Local, now), entry_to_check) {

@@ -380,20 +380,21 @@ impl Load {
     fn end_with(&mut self, value: Erased, basis: Basis, is_kept: bool, now: Instant) {
         let (engine, flight) = (&*self.lead.engine, &self.lead.flight);
         let cost = engine.cost(&flight.key, &value, &basis);
-        let (copy, guard) = (engine.copy_of(value, basis), engine.table.guard());
+        let (copy, guard) = (engine.copy_of(value, basis, cost), engine.table.guard());
         let mut state = engine.state.lock();
         let mut for_waiters = None;
         if state.flights.get(flight).is_some_and(|record| record.waiters.is_some()) {
             // The user's `Clone` must not run under the lock.
             drop(state);
-            for_waiters = engine.hit_of(&copy, Source::Load, now);
+            for_waiters = (engine.functions.copy)(&*copy.value)
+                .map(|value| Hit::new(value, Source::Load, copy.item.basis(), now));
             state = engine.state.lock();
         }
         self.lead.on_drop = None;
         let Some(record) = state.flights.remove(flight) else { return drop(state) };
         if is_kept && !record.is_void() {
             state.marks.remove(&flight.key);
-            engine.keep(&mut state, (&flight.key, copy, cost), now, &guard);
+            engine.keep(&mut state, &flight.key, copy, now, &guard);
         }
         drop(state);
         if let Some(waiters) = record.waiters {

@@ -12,7 +12,7 @@ use crate::key::is_plain;
 use crate::policy::Recipe;
 use crate::preload::Format;
 use crate::registry::Owner;
-use crate::value::{FindPointer, Functions};
+use crate::value::Functions;
 use crate::{Backend, ConfigError, Policy, Value};
 
 /// Lists a function before `main`, so that every node finds a clash of names, whichever it calls.
@@ -69,9 +69,7 @@ impl Origin {
         key: &str,
         Shared(mut functions): Shared,
         compare: Option<Comparison>,
-        find_pointer: Option<FindPointer>,
     ) -> Arc<Engine> {
-        functions.find_pointer = find_pointer;
         functions.codec.iter_mut().for_each(|codec| codec.compare = compare);
         self.engine(backend, policy.into_recipe(), key, functions)
     }
@@ -82,11 +80,8 @@ impl Origin {
         policy: Policy<V>,
         key: &str,
         is_none: fn(&dyn Any) -> bool,
-        find_pointer: Option<FindPointer>,
     ) -> Arc<Engine> {
-        let mut functions = Functions::local::<V>(is_none);
-        functions.find_pointer = find_pointer;
-        self.engine(backend, policy.into_recipe(), key, functions)
+        self.engine(backend, policy.into_recipe(), key, Functions::local::<V>(is_none))
     }
 
     fn engine(

@@ -4,14 +4,13 @@ use std::any::Any;
 use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{Comparison, compare_by_debug, compare_by_eq};
-use crate::value::{FindPointer, Functions, Pointer};
+use crate::value::Functions;
 
 /// Sees through aliases: its inherent items, where they exist, shadow those of [`Otherwise`].
 pub struct Probe<T>(PhantomData<T>);
@@ -26,17 +25,8 @@ impl<T: 'static> Probe<Option<T>> {
     }
 }
 
-impl<T: Send + Sync + 'static> Probe<Arc<T>> {
-    pub const FIND_POINTER: Option<FindPointer> = Some(Pointer::of_arc::<T>);
-}
-
-impl<T: Send + Sync + 'static> Probe<Option<Arc<T>>> {
-    pub const FIND_POINTER: Option<FindPointer> = Some(Pointer::of_option::<T>);
-}
-
 pub trait Otherwise<T> {
     const IS_RESULT: bool = false;
-    const FIND_POINTER: Option<FindPointer> = None;
 
     fn is_none(_: &dyn Any) -> bool {
         false

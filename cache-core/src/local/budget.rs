@@ -6,8 +6,6 @@ use std::sync::{Arc, Weak};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::pool::CurrentPool;
-
 pub(crate) const DEFAULT_MAX_MEMORY: u64 = 256 << 20;
 
 /// A cache, as the budget sees it.
@@ -33,17 +31,11 @@ pub(crate) struct Budget {
     max: AtomicU64,
     used: AtomicU64,
     accounts: Mutex<Vec<Account>>,
-    pub(super) pool: CurrentPool,
 }
 
 impl Budget {
     pub(crate) fn new() -> Self {
-        Self {
-            max: DEFAULT_MAX_MEMORY.into(),
-            used: 0.into(),
-            accounts: Mutex::default(),
-            pool: CurrentPool::default(),
-        }
+        Self { max: DEFAULT_MAX_MEMORY.into(), used: 0.into(), accounts: Mutex::default() }
     }
 
     pub(crate) fn admit(&self, tenant: Weak<dyn Tenant>) {

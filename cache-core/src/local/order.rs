@@ -7,6 +7,9 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::Budget;
+use super::index::Hash;
+
 /// An entry's index in [`Order::links`], which it keeps for as long as it is in the map.
 pub(super) type Place = u32;
 
@@ -14,12 +17,10 @@ pub(super) type Place = u32;
 pub(super) enum Queue {
     Small,
     Main,
-    /// Entries that were invalidated, and are still in the map.
-    Removed,
 }
 
 /// The first links are the heads of the queues, each of which is a ring.
-const HEADS: usize = 3;
+const HEADS: usize = 2;
 
 /// What an entry counts as against the cache's `capacity`, and against the backend's `max_memory`.
 #[derive(Clone, Copy, Default)]
@@ -32,7 +33,7 @@ pub(crate) struct Cost {
 struct Link {
     older: Place,
     newer: Place,
-    hash: u32,
+    hash: Hash,
     cost: Cost,
 }
 
@@ -46,9 +47,10 @@ pub(crate) struct Order {
     weights: [u64; HEADS],
     pub(super) bytes: u64,
     /// How much of `bytes` the backend's budget has been told of.
-    pub(super) reported: u64,
+    reported: u64,
     pub(crate) capacity: u64,
-    /// The hashes of entries that left the small queue unread. A newer one may overwrite an older.
+    /// The hashes of entries that left the small queue unread, or were invalidated in the main one.
+    /// A newer one may overwrite an older.
     ghosts: Vec<u32>,
     /// The entries whose keys have an identity, by the hash of their address.
     pub(super) identified: BTreeSet<(u64, Place)>,
@@ -70,13 +72,8 @@ impl Order {
         }
     }
 
-    /// How many entries have not been removed.
     pub(crate) fn len(&self) -> usize {
         self.lens[0] + self.lens[1]
-    }
-
-    pub(super) fn removed(&self) -> usize {
-        self.lens[Queue::Removed as usize]
     }
 
     pub(crate) fn weight(&self) -> u64 {
@@ -87,7 +84,7 @@ impl Order {
         self.bytes
     }
 
-    pub(super) fn hash(&self, place: Place) -> u32 {
+    pub(super) fn hash(&self, place: Place) -> Hash {
         self.links[place as usize].hash
     }
 
@@ -99,7 +96,7 @@ impl Order {
 
     /// A place that is in no queue yet.
     #[inline]
-    pub(super) fn allocate(&mut self, hash: u32) -> Place {
+    pub(super) fn allocate(&mut self, hash: Hash) -> Place {
         let place = match self.unused {
             0 => {
                 self.links.push(Link::default());
@@ -150,7 +147,7 @@ impl Order {
     /// The queue that must give up an entry.
     #[inline]
     pub(super) fn crowded(&self) -> Queue {
-        let [small, main, _] = self.weights;
+        let [small, main] = self.weights;
         if small > (small + main) / 16 || main == 0 { Queue::Small } else { Queue::Main }
     }
 
@@ -159,7 +156,7 @@ impl Order {
     }
 
     #[inline]
-    pub(super) fn add_ghost(&mut self, hash: u32) {
+    pub(super) fn add_ghost(&mut self, Hash(hash): Hash) {
         // There are about as many ghosts as entries.
         let wanted = self.len().max(16);
         if !(wanted / 2..=2 * wanted).contains(&self.ghosts.len()) {
@@ -170,9 +167,15 @@ impl Order {
     }
 
     #[inline]
-    pub(super) fn take_ghost(&mut self, hash: u32) -> bool {
+    pub(super) fn take_ghost(&mut self, Hash(hash): Hash) -> bool {
         let index = self.ghost_index(hash);
         self.ghosts.get_mut(index).filter(|ghost| **ghost == hash).map(|ghost| *ghost = 0).is_some()
+    }
+
+    /// Tells the budget what has changed since the last time.
+    #[inline]
+    pub(crate) fn report(&mut self, budget: &Budget) {
+        budget.charge(std::mem::replace(&mut self.reported, self.bytes), self.bytes);
     }
 
     /// Gives back the memory of an order that has no entries left.

@@ -1,27 +1,31 @@
 use std::collections::HashMap;
 use std::hash::Hasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
+use super::index::Index;
 use super::*;
 use crate::sync::explore;
 
-struct Local(Table<u64>, Order);
+struct Local(Table<()>, Order);
 
 impl Local {
     fn new(capacity: u64) -> Self {
-        Self(Table::new(&Budget::new()), Order::new(capacity))
+        Self(Table::new::<u64>(), Order::new(capacity))
     }
 
     fn get(&self, n: u64) -> Option<u64> {
-        self.0.read(key(n).borrowed(), &self.0.guard()).copied()
+        let guard = ReadGuard::new();
+        self.0
+            .get(key(n).borrowed(), &guard)
+            .inspect(|entry| entry.touch())
+            .map(|entry| *entry.value)
     }
 
-    fn insert(&mut self, n: u64, item: u64, weight: u32) -> u64 {
-        self.0.insert(
-            &mut self.1,
-            (&key(n), item, Cost { weight, bytes: 1 }),
-            |_| false,
-            &self.0.guard(),
-        )
+    fn insert(&mut self, n: u64, value: u64, weight: u32) -> u64 {
+        let new = New { item: (), value: Box::new(value), cost: Cost { weight, bytes: 1 } };
+        self.0.insert(&mut self.1, &key(n), new, |_| false, &self.0.guard())
     }
 
     fn remove(&mut self, n: u64) {
@@ -49,7 +53,7 @@ fn it_holds_the_last_write_and_never_more_than_its_capacity() {
         let mut rng = fastrand::Rng::with_seed(3);
         let (mut local, mut written) = (Local::new(500), HashMap::new());
         for step in 0..50_000 {
-            // Other keys fall differently in the map, and make it move to new tables.
+            // Other keys fall differently in the map, and make it grow and shrink.
             let n = step / 2000 * 300 + rng.u64(..300);
             match rng.u8(..4) {
                 0 => {
@@ -65,12 +69,11 @@ fn it_holds_the_last_write_and_never_more_than_its_capacity() {
                     assert_eq!(local.get(n), (weight <= 500).then_some(step));
                 }
             }
-            let Local(table, order) = &local;
-            assert!(order.weight() <= 500);
-            assert_eq!(
-                [order.len() + order.removed(), order.bytes() as usize],
-                [table.map.len(); 2]
-            );
+            assert!(local.1.weight() <= 500);
+            if step % 1000 == 0 {
+                let found = written.keys().filter(|n| local.get(**n).is_some()).count();
+                assert_eq!([local.1.len(), local.1.bytes() as usize], [found; 2]);
+            }
         }
     });
 }
@@ -89,35 +92,66 @@ fn a_scan_does_not_flush_what_is_read() {
 }
 
 #[test]
-fn removed_entries_never_outnumber_the_others_by_much() {
-    explore(1, || {
-        let mut local = Local::new(1_000_000);
-        for n in 0..10_000 {
-            local.insert(n, n, 1);
-            if n >= 100 {
-                local.remove(n);
+fn an_index_finds_entries_that_all_want_one_slot() {
+    // More pass the first slots than those can count, and the last ones wrap around.
+    let (index, hash) = (Index::for_len(400), Hash(900));
+    let slots: Vec<_> = (0..400).map(|_| index.take(hash)).collect();
+    let is_found = |slot| index.search(hash, |other| (other == slot).then_some(())).is_some();
+    for (nth, slot) in slots.iter().enumerate() {
+        assert!(slots[nth..].iter().all(|slot| is_found(*slot)));
+        index.release(hash, *slot);
+        assert!(!is_found(*slot));
+    }
+}
+
+#[test]
+fn a_reader_finds_what_stays_while_the_map_grows_splits_and_shrinks() {
+    const STAYING: u64 = 64;
+    let table = Arc::new(Table::<()>::new::<u64>());
+    let (key, searches) = (|n: u64| Key::encode(&n, None).unwrap(), Arc::new(AtomicU64::new(0)));
+    let write = {
+        let (table, searches) = (table.clone(), searches.clone());
+        move || {
+            let mut order = Order::new(u64::MAX);
+            for n in 0..40_000 {
+                let new = New { item: (), value: Box::new(n), cost: Cost::default() };
+                table.insert(&mut order, &key(n), new, |_| false, &table.guard());
+                while n == STAYING && searches.fetch_max(1, SeqCst) < 2 {
+                    std::thread::yield_now();
+                }
+            }
+            for n in STAYING..40_000 {
+                assert!(table.peek(&key(n), &table.guard()).is_some());
+                table.remove(&mut order, &key(n), &table.guard());
+                assert!(table.peek(&key(n), &table.guard()).is_none());
             }
         }
-        assert!(local.1.len() == 100 && local.0.map.len() <= 265);
+    };
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| explore(1, write));
+        while !writer.is_finished() {
+            if searches.load(SeqCst) > 0 {
+                let (n, guard) = (searches.fetch_add(1, SeqCst) % STAYING, ReadGuard::new());
+                assert_eq!(table.get(key(n).borrowed(), &guard).map(|entry| *entry.value), Some(n));
+            }
+        }
     });
 }
 
 #[test]
-fn a_table_that_is_dropped_frees_its_own_items_and_none_that_is_being_read() {
+fn a_table_that_is_dropped_frees_its_values_once_nobody_is_reading() {
     explore(1, || {
-        let (budget, items) = (Budget::new(), [Arc::new(0), Arc::new(1)]);
-        let [(kept, mut order), (dropped, _)] = items.each_ref().map(|item| {
-            let (table, mut order) = (Table::new(&budget), Order::new(10));
-            let cost = Cost { weight: 1, bytes: 1 };
-            table.insert(&mut order, (&key(0), item.clone(), cost), |_| false, &table.guard());
-            (table, order)
-        });
-        let reading = kept.guard();
-        kept.insert(&mut order, (&key(0), Arc::new(2), Cost::default()), |_| false, &reading);
-        drop(dropped);
-        assert_eq!(Arc::strong_count(&items[0]), 2);
+        let (table, value) = (Table::new::<Arc<u8>>(), Arc::new(7u8));
+        let new = New { item: (), value: Box::new(value.clone()), cost: Cost::default() };
+        table.insert(&mut Order::new(1), &key(0), new, |_| false, &table.guard());
+        let reading = ReadGuard::new();
+        let entry = table.get::<Arc<u8>>(key(0).borrowed(), &reading).unwrap();
+        drop(table);
+        assert_eq!((**entry.value, Arc::strong_count(&value)), (7, 2));
         drop(reading);
-        assert_eq!(items.each_ref().map(Arc::strong_count), [1, 1]);
-        assert_eq!(Table::<Arc<i32>>::new(&budget).map.len(), 0);
+        // Other tests may be reading too.
+        let began = Instant::now();
+        while !flush() && began.elapsed() < Duration::from_secs(60) {}
+        assert_eq!(Arc::strong_count(&value), 1);
     });
 }

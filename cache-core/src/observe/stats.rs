@@ -1,7 +1,8 @@
 //! Counters for one cache on one node.
 
+use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use thread_local::ThreadLocal;
 use tracing::Level;
@@ -152,6 +153,11 @@ impl Stats {
     }
 }
 
+std::thread_local! {
+    /// A small number that no other thread has, from this one's first hit on.
+    static THREAD: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
 /// Each thread counts on cache lines of its own, so that hits on two cores do not contend.
 #[derive(Default)]
 pub(crate) struct Counters {
@@ -198,8 +204,8 @@ impl Counters {
     }
 
     #[inline(always)]
-    pub(crate) fn record_local_hit(&self, cache: &Arc<str>, thread: usize) {
-        match self.hits.get(thread) {
+    pub(crate) fn record_local_hit(&self, cache: &Arc<str>) {
+        match self.hits.get(THREAD.get()) {
             Some(row) if LevelFilter::current() < Level::TRACE => row.raise(0, 1),
             _ => self.record_local_hit_slowly(cache),
         }
@@ -208,6 +214,10 @@ impl Counters {
     #[cold]
     #[inline(never)]
     fn record_local_hit_slowly(&self, cache: &Arc<str>) {
+        // A new thread inherits the number of one that has ended.
+        static NUMBERS: ThreadLocal<usize> = ThreadLocal::new();
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        THREAD.set(*NUMBERS.get_or(|| NEXT.fetch_add(1, Relaxed)));
         self.record(cache, Outcome::LocalHit, "fresh");
     }
 

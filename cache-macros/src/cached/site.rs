@@ -53,16 +53,15 @@ impl Site {
         });
         let key_type = key.handle_type("'_").0;
         let key_type = quote!(::core::any::type_name::<#key_type>());
-        let find_pointer = quote!({ #otherwise #rt::Probe::<#value>::FIND_POINTER });
         let make = match (cached.strategy, cached.given.name("local")) {
             (_, Some(_)) => {
-                quote_spanned!(at_result=> #origin.local(#backend, #policy, #key_type, { #otherwise #rt::Probe::<#value>::is_none }, #find_pointer))
+                quote_spanned!(at_result=> #origin.local(#backend, #policy, #key_type, { #otherwise #rt::Probe::<#value>::is_none }))
             }
             ("preload", _) => {
                 quote_spanned!(at_result=> #origin.preload(#backend, #policy, #codec, #comparison))
             }
             _ => {
-                quote_spanned!(at_result=> #origin.shared(#backend, #policy, #key_type, #codec, #comparison, #find_pointer))
+                quote_spanned!(at_result=> #origin.shared(#backend, #policy, #key_type, #codec, #comparison))
             }
         };
 

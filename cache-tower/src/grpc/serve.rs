@@ -143,7 +143,9 @@ where
         {
             let mut hit = None;
             engine.lend(&key, &|_| {}, TAGGER, &mut |kept, age| {
-                hit = kept.get().map(|kept| grpc.rules.restore(kept, replay(kept, age.get())));
+                hit = kept
+                    .downcast_ref()
+                    .map(|kept| grpc.rules.restore(kept, replay(kept, age.get())));
                 hit.is_some()
             });
             if let Some(response) = hit {

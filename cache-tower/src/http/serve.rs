@@ -97,7 +97,8 @@ fn local_hit<B: Payload, E>(
             &|identity| key.identify(identity),
             Tags::TAGGER,
             &mut |kept, age| {
-                let Some(kept) = kept.get().filter(|kept| search.suits(kept, &request.headers))
+                let Some(kept) =
+                    kept.downcast_ref().filter(|kept| search.suits(kept, &request.headers))
                 else {
                     return false;
                 };

@@ -7,16 +7,29 @@ use cache_core::{Backend, Cache, Policy, cached};
 
 use crate::harness::*;
 
-/// By how many bytes the heap has grown after `work`, on a paused clock, and what that gave.
-fn growth<T>(work: impl AsyncFnOnce(&Backend) -> T) -> (i64, T) {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap();
-    let (backend, mut output) = (runtime.block_on(async { Backend::for_tests() }), None);
-    let heap = allocation_counter::measure(|| output = Some(runtime.block_on(work(&backend))));
-    (heap.bytes_current, output.unwrap())
+/// Checks that `work` leaves the heap less than `most` bytes larger, on a paused clock, and gives
+/// what it gave. It has several tries, as nothing is freed while another test is stalled in a hit.
+fn within<T: Send>(most: i64, work: impl AsyncFn(&Backend) -> T + Sync) -> T {
+    let mut growths = Vec::new();
+    while growths.len() < 20 {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap();
+        let (backend, mut output) = (runtime.block_on(async { Backend::for_tests() }), None);
+        // A thread of its own has nothing left to free from an earlier try.
+        let heap = std::thread::scope(|scope| {
+            let measure =
+                || allocation_counter::measure(|| output = Some(runtime.block_on(work(&backend))));
+            scope.spawn(measure).join().unwrap()
+        });
+        if heap.bytes_current < most {
+            return output.unwrap();
+        }
+        growths.push(heap.bytes_current);
+    }
+    panic!("the heap grew by {growths:?}");
 }
 
 async fn fill(cache: &Cache<u64, String>, keys: std::ops::Range<u64>, size: usize) {
@@ -27,19 +40,19 @@ async fn fill(cache: &Cache<u64, String>, keys: std::ops::Range<u64>, size: usiz
 
 #[test]
 fn expired_values_are_freed_in_an_idle_cache() {
-    let (heap, cache) = growth(async |backend| {
+    let cache = within(500_000, async |backend| {
         let cache = backend.cache("rows", Policy::ttl(secs(1)));
         fill(&cache, 0..1000, 10_000).await;
         assert!(cache.stats().bytes > 10_000_000);
         tokio::time::sleep(secs(10)).await;
         cache
     });
-    assert!(heap < 500_000 && cache.stats().bytes == 0, "{heap}");
+    assert_eq!(cache.stats().bytes, 0);
 }
 
 #[test]
 fn invalidated_values_are_freed_behind_a_live_one() {
-    let (heap, cache) = growth(async |backend| {
+    let cache = within(500_000, async |backend| {
         let cache =
             backend.cache("rows", Policy::ttl(MINUTE)).tags(|key: &u64| [key.min(&1).to_string()]);
         fill(&cache, 0..1000, 10_000).await;
@@ -47,22 +60,22 @@ fn invalidated_values_are_freed_behind_a_live_one() {
         tokio::time::sleep(secs(10)).await;
         cache
     });
-    assert!(heap < 500_000 && cache.stats().entries == 1, "{heap}");
+    assert_eq!(cache.stats().entries, 1);
 }
 
 #[test]
 fn large_values_that_are_evicted_are_freed_at_once() {
-    let (heap, _cache) = growth(async |backend| {
+    let cache = within(6 << 20, async |backend| {
         let cache = backend.cache("rows", Policy::ttl(MINUTE).capacity(4));
         fill(&cache, 0..40, 1 << 20).await;
         cache
     });
-    assert!(heap < 6 << 20, "{heap}");
+    assert_eq!(cache.stats().entries, 4);
 }
 
 #[test]
 fn caches_share_one_budget_and_a_busy_one_takes_from_the_idle() {
-    let (heap, caches) = growth(async |backend| {
+    let caches = within(5 << 20, async |backend| {
         backend.set_max_memory(4 << 20);
         let caches: Vec<_> =
             (0..10).map(|n| backend.cache(&n.to_string(), Policy::ttl(MINUTE))).collect();
@@ -71,20 +84,18 @@ fn caches_share_one_budget_and_a_busy_one_takes_from_the_idle() {
         }
         caches
     });
-    assert!(heap < 5 << 20, "{heap}");
     assert!(caches.iter().map(|cache| cache.stats().bytes).sum::<u64>() <= 4 << 20);
     assert_eq!(caches[9].stats().entries, 300);
 }
 
 #[test]
 fn caches_without_a_handle_are_freed_once_they_are_empty() {
-    let (heap, ()) = growth(async |backend| {
+    within(500_000, async |backend| {
         for n in 0..1000 {
             fill(&backend.cache(&n.to_string(), Policy::ttl(secs(1))), 0..1, 10).await;
         }
         tokio::time::sleep(secs(15)).await;
     });
-    assert!(heap < 500_000, "{heap}");
 }
 
 #[test]

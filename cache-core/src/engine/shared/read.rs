@@ -10,7 +10,7 @@ use crate::codec::{Unreadable, split_witnesses};
 use crate::engine::copy::{Backoff, Basis, Details, LocalCopy, Times};
 use crate::engine::flight::FlightRef;
 use crate::engine::{Engine, Hit, Source};
-use crate::local::Cost;
+use crate::local::{Entry, New};
 use crate::node::{Token, Witness};
 use crate::observe::Count;
 use crate::redis::{Address, Query, Remote, Status, Stored};
@@ -210,7 +210,7 @@ impl Engine {
         };
         let hit = for_caller
             .map(|value| Hit::new(value, Source::Shared, basis.clone(), self.node.clock.now()));
-        self.replace_copy(flight, to_keep.map(|value| (cost, self.copy_of(value, basis))));
+        self.replace_copy(flight, to_keep.map(|value| self.copy_of(value, basis, cost)));
         Ok(Ok(hit))
     }
 
@@ -219,7 +219,7 @@ impl Engine {
         let (witnesses, value) = split_witnesses(bytes)?;
         let witnesses =
             Witness::decode_all(witnesses, &self.node.tags).ok_or(Unreadable::OtherShape)?;
-        Ok((Erased::of_boxed(codec.decode(value)?), witnesses))
+        Ok((Erased(codec.decode(value)?), witnesses))
     }
 
     /// Trusts the node's copy anew from `checked`, if all that it was made from is unchanged too.
@@ -238,7 +238,7 @@ impl Engine {
         }
         held.checked.advance(checked);
         let guard = self.table.guard();
-        let is_held = |copy: &&LocalCopy| {
+        let is_held = |copy: &Entry<'_, LocalCopy>| {
             copy.is_alive()
                 && copy.details.as_ref().is_some_and(|details| Arc::ptr_eq(details, held))
         };
@@ -249,7 +249,7 @@ impl Engine {
     }
 
     /// Replaces or removes the key's copy, unless the flight is void.
-    fn replace_copy(&self, flight: &FlightRef, new: Option<(Cost, LocalCopy)>) {
+    fn replace_copy(&self, flight: &FlightRef, new: Option<New<LocalCopy>>) {
         let guard = self.table.guard();
         if new.is_none() && self.table.peek(&flight.key, &guard).is_none() {
             return;
@@ -257,9 +257,7 @@ impl Engine {
         let mut state = self.state.lock();
         match new {
             _ if !state.flights.is_current(flight) => {}
-            Some((cost, copy)) => {
-                self.keep(&mut state, (&flight.key, copy, cost), self.node.clock.now(), &guard)
-            }
+            Some(copy) => self.keep(&mut state, &flight.key, copy, self.node.clock.now(), &guard),
             None => self.drop_copy(&mut state, &flight.key, &guard),
         }
         drop(state);
