@@ -138,14 +138,7 @@ impl<S: ?Sized> Site<S> {
         S: Stores<T>,
     {
         let bound = match Backend::scoped() {
-            Some(backend) => backend
-                .0
-                .sites
-                .pin()
-                .get_or_insert_with(self.id(), || make(&backend))
-                .clone()
-                .downcast()
-                .ok(),
+            Some(backend) => bind_in_scope(&backend, self.id(), &|| make(&backend)).downcast().ok(),
             None => S::unwrap(self.0.get_or_init(|| S::wrap(make(default()))).clone()),
         };
         // The types of a generic impl share the `static`, and `make` refuses them a real cache.
@@ -161,4 +154,8 @@ impl<S: ?Sized> Site<S> {
 /// `None` outside a scope.
 fn bound_in_scope(site: usize) -> Option<Option<Bound>> {
     SCOPED.try_with(|backend| backend.0.sites.pin().get(&site).cloned()).ok()
+}
+
+fn bind_in_scope(backend: &Backend, site: usize, make: &dyn Fn() -> Bound) -> Bound {
+    backend.0.sites.pin().get_or_insert_with(site, make).clone()
 }

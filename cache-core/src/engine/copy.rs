@@ -111,13 +111,13 @@ pub(crate) struct LocalCopy {
     cache: Arc<Tag>,
     pub(super) born: Instant,
     pub(super) details: Option<Arc<Details>>,
+    /// As in its details, or zero.
+    tagger: u32,
+    /// Its group's count of dead tags when `good_until` was last found to hold.
+    seen_deaths: AtomicU32,
     /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with
     /// details, [`is_fresh`](Self::is_fresh) sets it.
     good_until: AtomicInstant,
-    /// Its group's count of dead tags when `good_until` was last found to hold.
-    seen_deaths: AtomicU32,
-    /// As in its details, or zero.
-    tagger: u32,
 }
 
 impl LocalCopy {

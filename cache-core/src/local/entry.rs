@@ -98,6 +98,11 @@ pub(super) struct Standing {
 }
 
 impl Standing {
+    /// Lower for an entry that is likelier to be read: one that has been, or else one that came early.
+    pub(super) fn rank(&self) -> (u8, Place) {
+        (MAX_READS - self.reads.load(Relaxed), self.place)
+    }
+
     pub(super) fn queue(&self) -> Queue {
         if self.is_in_main.load(Relaxed) { Queue::Main } else { Queue::Small }
     }

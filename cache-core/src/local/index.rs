@@ -21,9 +21,10 @@ const PASSED_ONCE: u16 = 0x100;
 pub(super) struct Hash(pub(super) u32);
 
 impl Hash {
+    /// It is mixed once more. Under one seed in a hundred, ids in a row would crowd into a few slots.
     #[inline(always)]
     pub(super) fn of(hash: u64) -> Self {
-        Self(hash as u32)
+        Self((hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32)
     }
 
     #[inline(always)]
@@ -68,6 +69,10 @@ impl Index {
 
     pub(super) fn slots(&self) -> usize {
         self.words.len()
+    }
+
+    pub(super) fn taken(&self) -> impl Iterator<Item = usize> {
+        (0..self.slots()).filter(|slot| self.words[*slot].load(Relaxed) & TAG != 0)
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -1,133 +1,110 @@
 //! A hash map for one writer at a time, whose readers take no lock.
 //!
-//! It is compiled for each type of value, so that values lie inside their entries. It is kept small
-//! for that: a library's map would take several times as long to build. Only a hit knows that type,
-//! and the rest of the engine sees a `dyn Map`.
+//! A library's map could hold values in place only if all of it were compiled for each type of value.
+//! Of this one, only the [`Slots`] are.
 
 use std::any::Any;
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use sdd::{AtomicOwned, AtomicShared, Owned, Shared, Tag};
+use sdd::{AtomicOwned, Owned, Tag};
 
-use super::entry::{Entry, Standing, Stored, StoredKey};
+use super::entry::{Entry, Standing, StoredKey};
 use super::guard::ReadGuard;
 use super::index::{Hash, Index, SHARDS};
 use super::order::Place;
+use super::slots::{NewSlots, Slots, Typed};
 use crate::key::{Key, KeyRef};
 
-/// A shard grows in one go, so a map that has outgrown this many slots is split to keep that short.
+/// A shard grows in one go, so a map that outgrows this many slots is split to keep that short.
 const MAX_WHOLE: usize = 1 << 16;
 
-/// Tells an entry from the others with its hash.
-#[derive(Clone, Copy)]
-pub(super) enum Sought<'a> {
-    Key(&'a [u64]),
-    Place(Place),
-}
-
-/// Only one caller at a time may be in `insert` or `remove`.
-pub(super) trait Map<T>: Any + Send + Sync {
-    fn find<'g>(
-        &self,
-        hash: Hash,
-        sought: Sought<'_>,
-        guard: &'g ReadGuard,
-    ) -> Option<Entry<'g, T>>;
-
-    /// Adds an entry, in place of the one with the same place in the order if there is one.
-    fn insert(
-        &self,
-        key: &Key,
-        standing: Standing,
-        item: T,
-        value: Box<dyn Any>,
-        guard: &ReadGuard,
-    );
-
-    fn remove(&self, hash: Hash, place: Place, guard: &ReadGuard);
-}
-
-pub(super) struct Typed<E> {
+/// Only one caller at a time may change it.
+pub(super) struct Map<T> {
     /// The one shard of a map that has not been split. A hit can fetch it before it has its hash.
-    whole: AtomicOwned<Shard<E>>,
-    shards: [AtomicOwned<Shard<E>>; SHARDS],
+    whole: AtomicOwned<Shard<T>>,
+    shards: Box<[AtomicOwned<Shard<T>>; SHARDS]>,
+    new_slots: NewSlots<T>,
 }
 
-struct Shard<E> {
-    slots: Box<[AtomicShared<E>]>,
+struct Shard<T> {
+    slots: Box<dyn Slots<T>>,
     index: Index,
 }
 
-impl<E> Shard<E> {
-    fn for_len(len: usize) -> Self {
-        let index = Index::for_len(len);
-        let mut slots = Vec::with_capacity(index.slots());
-        for _ in 0..index.slots() {
-            slots.push(AtomicShared::null());
-        }
-        Self { slots: slots.into_boxed_slice(), index }
-    }
-
-    #[inline(always)]
-    fn search<'g>(
-        &self,
-        hash: Hash,
-        is_it: impl Fn(&E) -> bool,
-        guard: &'g ReadGuard,
-    ) -> Option<(usize, &'g E)> {
-        self.index.search(hash, |slot| {
-            let entry = self.slots.get(slot)?.load(Acquire, guard).as_ref()?;
-            if is_it(entry) { Some((slot, entry)) } else { None }
-        })
-    }
-
-    fn put(&self, slot: usize, entry: Option<Shared<E>>) {
-        self.slots[slot].swap((entry, Tag::None), Release);
-    }
+/// An entry, and where it lies.
+pub(super) struct Found<'g, T> {
+    pub(super) entry: Entry<'g, T>,
+    shard: &'g Shard<T>,
+    slot: usize,
 }
 
-impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Typed<Stored<T, V, K>> {
-    pub(super) fn new() -> Self {
-        Self { whole: AtomicOwned::null(), shards: [const { AtomicOwned::null() }; SHARDS] }
+impl<T: Send + Sync + 'static> Map<T> {
+    pub(super) fn new(new_slots: NewSlots<T>) -> Self {
+        let shards = Box::new([const { AtomicOwned::null() }; SHARDS]);
+        Self { whole: AtomicOwned::null(), shards, new_slots }
     }
 
-    /// The lookup of a hit.
-    #[inline(always)]
-    pub(super) fn get<'g>(&self, key: KeyRef<'_>, guard: &'g ReadGuard) -> Option<Entry<'g, T, V>> {
-        let (hash, is_it) = (Hash::of(key.hash), |entry: &Stored<T, V, K>| entry.key.is(key.words));
-        let slots = &self.shard(hash, guard)?.slots;
-        // Most entries lie in the first slot that they tried, and a look there spares one at the index.
-        match slots.get(hash.first_slot(slots.len()))?.load(Acquire, guard).as_ref() {
-            Some(entry) if is_it(entry) => Some(entry.typed()),
-            _ => Some(self.locate(hash, Sought::Key(key.words), guard)?.2.typed()),
-        }
-    }
-
-    #[inline(always)]
-    fn shard<'g>(&self, hash: Hash, guard: &'g ReadGuard) -> Option<&'g Shard<Stored<T, V, K>>> {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn shard<'g>(&self, hash: Hash, guard: &'g ReadGuard) -> Option<&'g Shard<T>> {
         match self.whole.load(Acquire, guard).as_ref() {
             None => self.shards[hash.shard()].load(Acquire, guard).as_ref(),
             whole => whole,
         }
     }
 
-    /// Gives the entry's shard, its slot and itself.
-    #[inline(never)]
-    fn locate<'g>(
+    /// The lookup of a hit, which knows the types. It may miss an entry while its shard is replaced.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn get<'g, V: Any + Send + Sync, K: StoredKey>(
+        &self,
+        key: KeyRef<'_>,
+        guard: &'g ReadGuard,
+    ) -> Option<Entry<'g, T, V>> {
+        let hash = Hash::of(key.hash);
+        let Shard { slots, index } = self.shard(hash, guard)?;
+        let slots: &Typed<T, V, K> = <dyn Any>::downcast_ref(&**slots)?;
+        let look = move |slot| slots.with_key(slot, key.words, guard);
+        // Most entries lie in the first slot that they tried, and a look there spares one at the index.
+        match look(hash.first_slot(slots.len())) {
+            Some(entry) => Some(entry.typed()),
+            None => Some(index.search(hash, look)?.typed()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn by_key<'g>(&self, key: KeyRef<'_>, guard: &'g ReadGuard) -> Option<Found<'g, T>> {
+        let is_it = |entry: Entry<'_, T>| {
+            entry.words.len() == key.words.len()
+                && entry.words.iter().zip(key.words).all(|(a, b)| a == b)
+        };
+        self.find(Hash::of(key.hash), is_it, guard)
+    }
+
+    #[inline]
+    pub(super) fn by_place<'g>(
         &self,
         hash: Hash,
-        sought: Sought<'_>,
+        place: Place,
         guard: &'g ReadGuard,
-    ) -> Option<(&'g Shard<Stored<T, V, K>>, usize, &'g Stored<T, V, K>)> {
-        let is_it = |entry: &Stored<T, V, K>| match sought {
-            Sought::Key(key) => entry.key.is(key),
-            Sought::Place(place) => entry.standing.place == place,
-        };
+    ) -> Option<Found<'g, T>> {
+        self.find(hash, |entry| entry.standing.place == place, guard)
+    }
+
+    #[inline]
+    fn find<'g>(
+        &self,
+        hash: Hash,
+        is_it: impl Fn(Entry<'_, T>) -> bool,
+        guard: &'g ReadGuard,
+    ) -> Option<Found<'g, T>> {
         let mut shard = self.shard(hash, guard)?;
         loop {
-            if let Some((slot, entry)) = shard.search(hash, is_it, guard) {
-                return Some((shard, slot, entry));
+            let found = shard.index.search(hash, |slot| {
+                let entry = shard.slots.get(slot, guard).filter(|entry| is_it(*entry))?;
+                Some(Found { entry, shard, slot })
+            });
+            if found.is_some() {
+                return found;
             }
             // A shard that has been replaced is emptied, so the entry may be in its successor.
             let searched = std::mem::replace(&mut shard, self.shard(hash, guard)?);
@@ -137,89 +114,89 @@ impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Typed<Stored<
         }
     }
 
-    /// Moves the entries of this hash's shard to one that suits their number, or to several.
-    #[cold]
-    fn resize(&self, hash: Hash, guard: &ReadGuard) {
-        let old = self.shard(hash, guard).map_or(&[][..], |shard| &shard.slots);
-        let is_split = !self.shards[0].is_null(Acquire);
-        let splits = !is_split
-            && old.len() == MAX_WHOLE
-            && self.shard(hash, guard).is_some_and(|whole| whole.index.is_full());
-        let successors = match (is_split, splits) {
-            (true, _) => slice::from_ref(&self.shards[hash.shard()]),
-            (false, true) => &self.shards,
-            (false, false) => slice::from_ref(&self.whole),
-        };
-        let (mut entries, mut lens) = (Vec::new(), [0; SHARDS]);
-        for slot in old {
-            if let Some(entry) = slot.get_shared(Acquire, guard) {
-                let hash = Hash::of(KeyRef::from_words(entry.key.words()).hash);
-                lens[hash.shard() % successors.len()] += 1;
-                entries.push((hash, entry));
-            }
-        }
-        for (at, successor) in successors.iter().enumerate() {
-            let new = Shard::for_len(lens[at]);
-            for (hash, entry) in &entries {
-                if hash.shard() % successors.len() == at {
-                    new.put(new.index.take(*hash), Some(entry.clone()));
-                }
-            }
-            successor.swap((Some(Owned::new(new)), Tag::None), Release);
-        }
-        if splits {
-            self.whole.swap((None, Tag::None), Release);
-        }
-        // The old shard may wait long to be freed, and must not keep entries alive meanwhile.
-        for slot in old {
-            slot.swap((None, Tag::None), Release);
-        }
-    }
-}
-
-impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Map<T>
-    for Typed<Stored<T, V, K>>
-{
-    fn find<'g>(
-        &self,
-        hash: Hash,
-        sought: Sought<'_>,
-        guard: &'g ReadGuard,
-    ) -> Option<Entry<'g, T>> {
-        Some(self.locate(hash, sought, guard)?.2.erased())
-    }
-
-    fn insert(
+    /// Adds an entry. If it `replaces` one, that has the same place in the order.
+    #[inline]
+    pub(super) fn insert(
         &self,
         key: &Key,
-        standing: Standing,
-        item: T,
-        value: Box<dyn Any>,
+        (standing, item, value): (Standing, T, Box<dyn Any>),
+        replaces: bool,
         guard: &ReadGuard,
     ) {
-        let (hash, place) = (Hash::of(key.hash), standing.place);
-        let value = *value.downcast().expect("a cache has one type of value");
-        let entry = Some(Shared::new(Stored { item, value, standing, key: K::new(&key.words) }));
-        if let Some((shard, slot, _)) = self.locate(hash, Sought::Place(place), guard) {
-            return shard.put(slot, entry);
-        }
+        let hash = Hash::of(key.hash);
+        let old = if replaces { self.by_place(hash, standing.place, guard) } else { None };
+        let (shard, slot) =
+            old.map_or_else(|| self.take_slot(hash, guard), |old| (old.shard, old.slot));
+        shard.slots.put(slot, &key.words, standing, item, value);
+    }
+
+    #[inline]
+    fn take_slot<'g>(&self, hash: Hash, guard: &'g ReadGuard) -> (&'g Shard<T>, usize) {
         loop {
             match self.shard(hash, guard) {
-                Some(shard) if !shard.index.is_full() => {
-                    return shard.put(shard.index.take(hash), entry);
-                }
+                Some(shard) if !shard.index.is_full() => return (shard, shard.index.take(hash)),
                 _ => self.resize(hash, guard),
             }
         }
     }
 
-    fn remove(&self, hash: Hash, place: Place, guard: &ReadGuard) {
-        if let Some((shard, slot, _)) = self.locate(hash, Sought::Place(place), guard) {
-            shard.put(slot, None);
-            shard.index.release(hash, slot);
-            if shard.index.is_far_too_large() {
-                self.resize(hash, guard);
-            }
+    /// Removes what has been found since the last change.
+    #[inline]
+    pub(super) fn remove(
+        &self,
+        hash: Hash,
+        Found { shard, slot, .. }: &Found<'_, T>,
+        guard: &ReadGuard,
+    ) {
+        shard.slots.clear(*slot);
+        shard.index.release(hash, *slot);
+        if shard.index.is_far_too_large() {
+            self.resize(hash, guard);
         }
     }
+
+    /// Moves the entries of this hash's shard to one that suits their number, or to several.
+    #[cold]
+    fn resize(&self, hash: Hash, guard: &ReadGuard) {
+        let Some(old) = self.shard(hash, guard) else {
+            return replace(&self.whole, Some(self.new_shard(0)));
+        };
+        let is_whole = !self.whole.is_null(Acquire);
+        let splits = is_whole && old.index.slots() >= MAX_WHOLE && old.index.is_full();
+        let successors = match is_whole {
+            true if splits => &self.shards[..],
+            true => slice::from_ref(&self.whole),
+            false => slice::from_ref(&self.shards[hash.shard()]),
+        };
+        let mut parts = vec![Vec::new(); successors.len()];
+        for slot in old.index.taken() {
+            if let Some(entry) = old.slots.get(slot, guard) {
+                let hash = Hash::of(KeyRef::from_words(entry.words).hash);
+                parts[hash.shard() % successors.len()].push((entry.standing.rank(), hash, slot));
+            }
+        }
+        for (successor, mut part) in successors.iter().zip(parts) {
+            let new = self.new_shard(part.len());
+            // Those that come first get their first slots.
+            part.sort_unstable_by_key(|(rank, ..)| *rank);
+            for (_, hash, slot) in part {
+                new.slots.share(new.index.take(hash), &*old.slots, slot, guard);
+            }
+            replace(successor, Some(new));
+        }
+        if splits {
+            replace(&self.whole, None);
+        }
+        // The old shard may wait long to be freed, and must not keep entries alive meanwhile.
+        old.index.taken().for_each(|slot| old.slots.clear(slot));
+    }
+
+    fn new_shard(&self, len: usize) -> Shard<T> {
+        let index = Index::for_len(len);
+        Shard { slots: (self.new_slots)(index.slots()), index }
+    }
+}
+
+fn replace<T: 'static>(shard: &AtomicOwned<Shard<T>>, new: Option<Shard<T>>) {
+    shard.swap((new.map(Owned::new), Tag::None), Release);
 }

@@ -9,6 +9,7 @@ mod guard;
 mod index;
 mod map;
 mod order;
+mod slots;
 #[cfg(test)]
 mod tests;
 
@@ -17,12 +18,13 @@ use std::ops::{ControlFlow, Range};
 
 pub(crate) use self::budget::{Budget, Tenant};
 pub(crate) use self::entry::{Entry, entry_bytes};
-use self::entry::{Narrow, Standing, Stored, StoredKey, Wide};
+use self::entry::{Narrow, Standing, Wide};
 pub(crate) use self::guard::{Guard, ReadGuard, flush};
 use self::index::Hash;
-use self::map::{Map, Sought, Typed};
+use self::map::{Found, Map};
 pub(crate) use self::order::{Cost, Order};
 use self::order::{Place, Queue};
+use self::slots::{NewSlots, Typed};
 use crate::key::{Key, KeyRef, split};
 use crate::sync::atomic::Ordering::Relaxed;
 
@@ -34,8 +36,8 @@ const SWEEP_STEP: usize = 1024;
 
 /// Each entry has a value, whose type is fixed when the table is made, and an item `T`.
 pub(crate) struct Table<T> {
-    narrow: Box<dyn Map<T>>,
-    wide: Box<dyn Map<T>>,
+    narrow: Map<T>,
+    wide: Map<T>,
     /// It comes last, so that it frees the entries of both maps.
     _flush: guard::FlushOnDrop,
 }
@@ -49,11 +51,11 @@ pub(crate) struct New<T> {
 
 impl<T: Send + Sync + 'static> Table<T> {
     pub(crate) fn new<V: Any + Send + Sync>() -> Self {
-        Self {
-            narrow: Box::new(Typed::<Stored<T, V, Narrow>>::new()),
-            wide: Box::new(Typed::<Stored<T, V, Wide>>::new()),
-            _flush: guard::FlushOnDrop,
-        }
+        Self::with_slots(Typed::<T, V, Narrow>::NEW, Typed::<T, V, Wide>::NEW)
+    }
+
+    fn with_slots(narrow: NewSlots<T>, wide: NewSlots<T>) -> Self {
+        Self { narrow: Map::new(narrow), wide: Map::new(wide), _flush: guard::FlushOnDrop }
     }
 
     #[inline]
@@ -61,29 +63,23 @@ impl<T: Send + Sync + 'static> Table<T> {
         Guard::new()
     }
 
-    /// The lookup of a hit, which may miss an entry while the table grows or shrinks.
-    #[inline(always)]
+    /// The lookup of a hit, which knows the type of the value. It may miss an entry at the moment when
+    /// the table grows or shrinks, which [`find`](Self::find) never does.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn get<'g, V: Any + Send + Sync>(
         &self,
         key: KeyRef<'_>,
         guard: &'g ReadGuard,
     ) -> Option<Entry<'g, T, V>> {
-        #[inline(always)]
-        fn typed<T: 'static, V: Any, K: StoredKey>(
-            map: &dyn Any,
-        ) -> Option<&Typed<Stored<T, V, K>>> {
-            map.downcast_ref()
-        }
-
         match key.words {
-            [_] => typed::<T, V, Narrow>(&*self.narrow)?.get(key, guard),
-            _ => typed::<T, V, Wide>(&*self.wide)?.get(key, guard),
+            [_] => self.narrow.get::<V, Narrow>(key, guard),
+            _ => self.wide.get::<V, Wide>(key, guard),
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn find<'g>(&self, key: KeyRef<'_>, guard: &'g ReadGuard) -> Option<Entry<'g, T>> {
-        self.map_for(key.words).find(Hash::of(key.hash), Sought::Key(key.words), guard)
+        Some(self.map_for(key.words).by_key(key, guard)?.entry)
     }
 
     #[inline]
@@ -92,18 +88,20 @@ impl<T: Send + Sync + 'static> Table<T> {
     }
 
     #[inline]
-    fn map_for(&self, key: &[u64]) -> &dyn Map<T> {
-        if key.len() == 1 { &*self.narrow } else { &*self.wide }
+    fn map_for(&self, key: &[u64]) -> &Map<T> {
+        if key.len() == 1 { &self.narrow } else { &self.wide }
     }
 
+    #[inline]
     fn at_place<'g>(
         &self,
         order: &Order,
         place: Place,
         guard: &'g ReadGuard,
-    ) -> Option<Entry<'g, T>> {
-        let find = |map: &dyn Map<T>| map.find(order.hash(place), Sought::Place(place), guard);
-        find(&*self.narrow).or_else(|| find(&*self.wide))
+    ) -> Option<Found<'g, T>> {
+        [&self.narrow, &self.wide]
+            .into_iter()
+            .find_map(|map| map.by_place(order.hash(place), place, guard))
     }
 
     /// Adds or replaces an entry, and returns how many others it evicted, not counting those that
@@ -120,7 +118,8 @@ impl<T: Send + Sync + 'static> Table<T> {
             self.remove(order, key, guard);
             return 0;
         }
-        let (place, is_in_main, reads) = match self.peek(key, guard) {
+        let old = self.peek(key, guard);
+        let (place, is_in_main, reads) = match old {
             Some(Entry { standing: old, .. }) => {
                 if order.unlink(old.queue(), old.place).bytes >= HEAVY {
                     guard.flush_on_drop();
@@ -144,7 +143,12 @@ impl<T: Send + Sync + 'static> Table<T> {
         }
         let standing = Standing { place, reads: reads.into(), is_in_main: is_in_main.into() };
         order.push(standing.queue(), place, cost);
-        self.map_for(key.words.as_slice()).insert(key, standing, item, value, guard);
+        self.map_for(key.words.as_slice()).insert(
+            key,
+            (standing, item, value),
+            old.is_some(),
+            guard,
+        );
         evicted
     }
 
@@ -177,13 +181,13 @@ impl<T: Send + Sync + 'static> Table<T> {
         loop {
             let queue = order.crowded();
             let place = order.oldest(queue)?;
-            let entry = self.at_place(order, place, guard)?;
+            let found @ Found { entry, .. } = self.at_place(order, place, guard)?;
             let (reads, is_spent) = (entry.standing.reads.load(Relaxed), spent(&entry));
             if reads == 0 || is_spent {
                 if queue == Queue::Small {
                     order.add_ghost(order.hash(place));
                 }
-                self.delete(order, entry, guard);
+                self.delete(order, &found, guard);
                 return Some(!is_spent);
             }
             entry.standing.reads.store(reads - 1, Relaxed);
@@ -194,14 +198,9 @@ impl<T: Send + Sync + 'static> Table<T> {
     }
 
     #[inline]
-    fn delete(
-        &self,
-        order: &mut Order,
-        Entry { words, standing, .. }: Entry<'_, T>,
-        guard: &Guard,
-    ) {
-        let place = standing.place;
-        self.map_for(words).remove(order.hash(place), place, guard);
+    fn delete(&self, order: &mut Order, found: &Found<'_, T>, guard: &Guard) {
+        let Entry { words, standing: standing @ &Standing { place, .. }, .. } = found.entry;
+        self.map_for(words).remove(order.hash(place), found, guard);
         if order.unlink(standing.queue(), place).bytes >= HEAVY {
             guard.flush_on_drop();
         }
@@ -212,11 +211,13 @@ impl<T: Send + Sync + 'static> Table<T> {
     }
 
     /// A key that has earned a place in the main queue gets it back if it returns soon.
-    fn invalidate(&self, order: &mut Order, entry: Entry<'_, T>, guard: &Guard) {
-        if entry.standing.queue() == Queue::Main {
-            order.add_ghost(order.hash(entry.standing.place));
+    fn invalidate(&self, order: &mut Order, Entry { standing, .. }: Entry<'_, T>, guard: &Guard) {
+        if standing.queue() == Queue::Main {
+            order.add_ghost(order.hash(standing.place));
         }
-        self.delete(order, entry, guard);
+        if let Some(found) = self.at_place(order, standing.place, guard) {
+            self.delete(order, &found, guard);
+        }
     }
 
     pub(crate) fn remove(&self, order: &mut Order, key: &Key, guard: &Guard) {
@@ -249,7 +250,7 @@ impl<T: Send + Sync + 'static> Table<T> {
     ) -> smallvec::SmallVec<Entry<'g, T>, 1> {
         let identified = order.identified.range((address.hash, 0)..=(address.hash, Place::MAX));
         identified
-            .filter_map(|&(_, place)| self.at_place(order, place, guard))
+            .filter_map(|&(_, place)| Some(self.at_place(order, place, guard)?.entry))
             .chain(self.peek(address, guard))
             .filter(|entry| split(entry.words).0 == address.words.as_slice())
             .collect()
@@ -264,8 +265,10 @@ impl<T: Send + Sync + 'static> Table<T> {
         guard: &Guard,
     ) {
         for place in order.places(nth) {
-            if let Some(entry) = self.at_place(order, place, guard).filter(|entry| spent(entry)) {
-                self.delete(order, entry, guard);
+            if let Some(found) =
+                self.at_place(order, place, guard).filter(|found| spent(&found.entry))
+            {
+                self.delete(order, &found, guard);
             }
         }
         order.shrink();
@@ -316,7 +319,9 @@ impl<T: Send + Sync + 'static> Table<T> {
             with_order(&mut |order| {
                 let places = order.places(start..start + SWEEP_STEP);
                 is_done = places.is_empty();
-                entries.extend(places.filter_map(|place| self.at_place(order, place, &guard)));
+                entries.extend(
+                    places.filter_map(|place| Some(self.at_place(order, place, &guard)?.entry)),
+                );
             });
             if is_done || entries.into_iter().try_for_each(&mut visit).is_break() {
                 return;

@@ -132,7 +132,7 @@ fn a_reader_finds_what_stays_while_the_map_grows_splits_and_shrinks() {
         while !writer.is_finished() {
             if searches.load(SeqCst) > 0 {
                 let (n, guard) = (searches.fetch_add(1, SeqCst) % STAYING, ReadGuard::new());
-                assert_eq!(table.get(key(n).borrowed(), &guard).map(|entry| *entry.value), Some(n));
+                assert_eq!(table.peek(&key(n), &guard).unwrap().value.downcast_ref(), Some(&n));
             }
         }
     });
