@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::local_hash;
-use crate::node::{Group, Node, Proof, Tag, Witness};
+use crate::local::{Item, Standing};
+use crate::node::{Count, Group, Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
 use crate::value::{Erased, Value};
@@ -68,6 +69,12 @@ impl Details {
         if let Trust::Stored { id, .. } = self.trust { Some(id) } else { None }
     }
 
+    /// Its named tags, and those of its witnesses.
+    pub(super) fn all_tags(&self) -> impl Iterator<Item = &Arc<Tag>> {
+        let witnessed = self.witnesses.iter().map(|witness| &witness.tag);
+        self.tags.as_deref().unwrap_or_default().iter().chain(witnessed)
+    }
+
     pub(super) fn witnesses_are_alive(&self) -> bool {
         self.witnesses.iter().all(|witness| witness.tag.is_alive())
     }
@@ -105,7 +112,8 @@ pub(super) struct Basis {
     pub(super) details: Option<Arc<Details>>,
 }
 
-/// What the local tier holds beside a value. What a hit reads comes last, next to that.
+/// What the local tier holds beside a value. What a hit reads comes last, next to that: with a word
+/// each for the value and the key, it is half a cache line.
 #[repr(C)]
 pub(crate) struct LocalCopy {
     cache: Arc<Tag>,
@@ -113,23 +121,36 @@ pub(crate) struct LocalCopy {
     pub(super) details: Option<Arc<Details>>,
     /// As in its details, or zero.
     tagger: u32,
-    /// Its group's count of dead tags when `good_until` was last found to hold.
+    standing: Standing,
+    /// The count of dead tags that it goes by, and what that was when `good_until` was last found to hold.
+    count: Count,
     seen_deaths: AtomicU32,
     /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with
     /// details, [`is_fresh`](Self::is_fresh) sets it.
     good_until: AtomicInstant,
 }
 
+impl Item for LocalCopy {
+    #[inline(always)]
+    fn standing(&self) -> &Standing {
+        &self.standing
+    }
+
+    fn standing_mut(&mut self) -> &mut Standing {
+        &mut self.standing
+    }
+}
+
 impl LocalCopy {
     /// The caller must check that it is not [spent](Self::is_spent) afterwards.
     #[inline]
     pub(super) fn new(Basis { cache, times, details }: Basis, node: &Node, group: Group) -> Self {
-        cache.count_in(group);
-        if let Some(details) = &details {
-            let named = details.tags.as_deref().unwrap_or_default();
-            let witnessed = details.witnesses.iter().map(|witness| &witness.tag);
-            named.iter().chain(witnessed).for_each(|tag| tag.count_in(group));
-        }
+        let tags = || details.iter().flat_map(|details| details.all_tags());
+        let count = match (tags().next().and_then(|tag| tag.name()), tags().nth(1)) {
+            (Some(name), None) => Count::of_tag(name),
+            _ => Count::of_group(group),
+        };
+        tags().chain([&cache]).for_each(|tag| tag.count_in(group, count));
         let good_until = AtomicInstant::new(if details.is_none() {
             times.fresh_until
         } else {
@@ -137,7 +158,9 @@ impl LocalCopy {
         });
         Self {
             good_until,
-            seen_deaths: node.tags.deaths(group).into(),
+            count,
+            standing: Standing::default(),
+            seen_deaths: node.tags.deaths.get(count).into(),
             tagger: details.as_ref().map_or(0, |details| details.tagger),
             details,
             born: times.born,
@@ -192,15 +215,20 @@ impl LocalCopy {
     /// from [`least_trust`].
     #[inline(always)]
     pub(super) fn is_surely_fresh(&self, node: &Node, group: Group, trust: u64) -> bool {
+        // Most copies go by their group's count, which can be read while the copy is still on its way.
+        let mut deaths = node.tags.deaths.get(Count::of_group(group));
+        if self.count != Count::of_group(group) {
+            deaths = node.tags.deaths.get(self.count);
+        }
         let trusted_until = Instant::from_nanos(node.hearing.heard_until().as_nanos() + trust);
-        self.seen_deaths.load(Acquire) == node.tags.deaths(group)
+        self.seen_deaths.load(Acquire) == deaths
             && self.good_until.get().min(trusted_until).is_surely_ahead()
     }
 
     /// The full test, which the next hits are spared if it holds.
     #[cold]
-    pub(super) fn is_fresh(&self, node: &Node, group: Group, local_ttl: Duration) -> bool {
-        let deaths = node.tags.deaths(group);
+    pub(super) fn is_fresh(&self, node: &Node, local_ttl: Duration) -> bool {
+        let deaths = node.tags.deaths.get(self.count);
         let (trusted_until, is_unbroken) = self.trusted_until(node, local_ttl);
         let mut until = self.times().fresh_until;
         let deadline = until.min(trusted_until);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Age, Engine, LocalCopy};
 use crate::context::Mode;
 use crate::key::{Identify, KeyRef, OneWord, Short};
-use crate::local::{Entry, ReadGuard};
+use crate::local::{Entry, Item, ReadGuard};
 use crate::value::Value;
 
 /// Looks at a value, and says whether it suits the caller.
@@ -23,10 +23,15 @@ impl Engine {
         identify: Identify<'_>,
         tagger: u32,
     ) -> Option<V> {
+        // What is read before the guard is taken need not wait for that.
+        let word = OneWord::of(key, &self.seed)
+            .filter(|_| !self.identifies && Mode::current() == Mode::PLAIN);
         let guard = ReadGuard::new();
-        let found = match OneWord::of(key, &self.seed) {
-            Some(word) if !self.identifies => self.find_by_word(word, tagger, &guard),
-            _ => self.find_encoded(key, identify, tagger, &guard),
+        let found = match word {
+            Some(OneWord { hash, word }) => {
+                self.find_typed(KeyRef { hash, words: &[word] }, tagger, &guard)
+            }
+            None => self.find_encoded(key, identify, tagger, &guard),
         };
         found.cloned()
     }
@@ -53,22 +58,8 @@ impl Engine {
         }
     }
 
-    // A debug build gains nothing from a copy for each cached function.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn find_by_word<'g, V: Value>(
-        &self,
-        key: OneWord,
-        tagger: u32,
-        guard: &'g ReadGuard,
-    ) -> Option<&'g V> {
-        let OneWord { hash, word } = key;
-        match Mode::current() {
-            Mode::PLAIN => self.find_typed(KeyRef { hash, words: &[word] }, tagger, guard),
-            _ => self.find_any(KeyRef { hash, words: &[word] }, tagger, guard)?.downcast_ref(),
-        }
-    }
-
-    /// The short way, for a read outside any load.
+    /// The short way, for a read outside any load. A debug build gains nothing from a copy of it for
+    /// each cached function.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn find_typed<'g, V: Value>(
         &self,
@@ -76,12 +67,12 @@ impl Engine {
         tagger: u32,
         guard: &'g ReadGuard,
     ) -> Option<&'g V> {
-        let entry = self.table.get::<V>(key, guard)?;
-        entry.touch();
-        self.is_hit(&entry, tagger).then(|| {
-            self.stats.record_local_hit(&self.name);
-            entry.value
-        })
+        let (copy, value) = self.table.get(key, guard)?;
+        if !self.is_hit(copy, tagger) {
+            return None;
+        }
+        self.stats.record_local_hit(&self.name);
+        Some(value)
     }
 
     #[cold]
@@ -128,7 +119,6 @@ impl Engine {
             mode => self.watch(&key.to_key(), mode),
         };
         let entry = self.table.find(key, guard)?;
-        entry.touch();
         if !(self.is_hit(&entry, tagger) && suits(entry)) {
             return None;
         }
@@ -145,6 +135,7 @@ impl Engine {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn is_hit(&self, copy: &LocalCopy, tagger: u32) -> bool {
+        copy.standing().touch();
         copy.has_tags_of(tagger)
             && (copy.is_surely_fresh(&self.node, self.group, self.trust.load(Relaxed))
                 || self.is_fresh(copy))
@@ -154,6 +145,6 @@ impl Engine {
     #[cold]
     #[inline(never)]
     pub(super) fn is_fresh(&self, copy: &LocalCopy) -> bool {
-        copy.is_fresh(&self.node, self.group, self.settings().local_ttl)
+        copy.is_fresh(&self.node, self.settings().local_ttl)
     }
 }

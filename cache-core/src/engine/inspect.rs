@@ -28,7 +28,7 @@ impl Engine {
             let key = copy.map_or(address, |copy| copy.key());
             let mut call = Call::of(Ok(key));
             for tag in copy
-                .and_then(|copy| copy.item().details.as_ref()?.tags.as_deref())
+                .and_then(|copy| copy.item.details.as_ref()?.tags.as_deref())
                 .unwrap_or_default()
             {
                 if let Target::Tag(TagId::Named(name)) = &tag.target {
@@ -57,12 +57,9 @@ impl Engine {
         }
         self.visit_copies(|copy| {
             let Some(details) = &copy.details else { return Continue(()) };
-            let witnessed = details.witnesses.iter().map(|witness| &witness.tag);
             // A copy can have a tag of its own, and the same from what it read.
-            let subjects: BTreeSet<_> = witnessed
-                .chain(details.tags.as_deref().unwrap_or_default())
-                .filter_map(|tag| question.subject(&tag.target))
-                .collect();
+            let subjects: BTreeSet<_> =
+                details.all_tags().filter_map(|tag| question.subject(&tag.target)).collect();
             for subject in subjects.into_iter().filter(|_| !copy.is_spent(now)) {
                 matches.add(subject, || self.entry_of(&copy.key(), &copy, now));
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use shuttle::future::{block_on, yield_now};
+use shuttle::rand::Rng;
 use shuttle::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::sync::explore;
@@ -44,7 +45,9 @@ fn race<const N: usize>(threads: [fn(&World); N], after: fn(&World)) {
     explore(SCHEDULES, move || {
         // Hits take their fast path only on the system's clock.
         let backend = Backend::memory();
-        let cache = backend.cache("rows", Policy::ttl(Duration::from_secs(60))).tags(|_| ["tag"]);
+        // A copy with one tag learns of its death in another way than one with several.
+        let tags = &["tag", "other"][..shuttle::rand::thread_rng().gen_range(1..=2)];
+        let cache = backend.cache("rows", Policy::ttl(Duration::from_secs(60))).tags(move |_| tags);
         let world = Arc::new(World { backend, cache, row: 0.into(), loads: 0.into() });
         let handles = threads.map(|thread| {
             let world = world.clone();

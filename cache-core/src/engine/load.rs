@@ -112,7 +112,7 @@ impl Load {
                 "a refresh failed; the old value serves until it expires"
             );
             if let Some(details) =
-                engine.table.peek(&flight.key, &guard).and_then(|copy| copy.item().details.as_ref())
+                engine.table.peek(&flight.key, &guard).and_then(|copy| copy.item.details.as_ref())
             {
                 details.backoff.failed(details.times, now);
             }

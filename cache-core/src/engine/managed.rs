@@ -77,7 +77,7 @@ impl Tenant for Engine {
 
     fn sweep(self: Arc<Self>) -> BoxFuture<'static, bool> {
         Box::pin(async move {
-            let (now, deaths) = (self.node.clock.now(), self.node.tags.deaths(self.group));
+            let (now, deaths) = (self.node.clock.now(), self.node.tags.deaths.in_group(self.group));
             let (is_due, has_marks) = {
                 let mut state = self.state.lock();
                 state.flights.shrink();

@@ -175,7 +175,7 @@ impl Engine {
         let engine = Arc::new(Self {
             table: (functions.new_table)(),
             node: hub.node.clone(),
-            group: hub.node.tags.next_group(),
+            group: hub.node.tags.deaths.next_group(),
             seed: Seed::of_process(),
             identifies,
             trust: copy::ENDLESS_TRUST.into(),

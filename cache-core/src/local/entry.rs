@@ -20,60 +20,36 @@ const ENTRY_BYTES: usize = 128;
 /// How many reads an entry can save up against eviction.
 const MAX_READS: u8 = 3;
 
+/// What a table holds beside each value.
+pub(crate) trait Item: Send + Sync + 'static {
+    /// It lies inside the item, so that it can share a word with what a hit reads of that.
+    fn standing(&self) -> &Standing;
+
+    fn standing_mut(&mut self) -> &mut Standing;
+}
+
 /// What a hit reads lies together: the end of the item, the value, and the start of the key.
 #[repr(C)]
 pub(super) struct Stored<T, V, K> {
     pub(super) item: T,
     pub(super) value: V,
-    pub(super) standing: Standing,
     pub(super) key: K,
 }
 
-/// A borrowed entry. Only a hit knows the type of its value.
-pub(crate) struct Entry<'g, T, V: ?Sized = dyn Any> {
-    item: &'g T,
-    pub(crate) value: &'g V,
-    pub(super) standing: &'g Standing,
+/// A borrowed entry.
+pub(crate) struct Entry<'g, T> {
+    pub(crate) item: &'g T,
+    pub(crate) value: &'g dyn Any,
     pub(super) words: &'g [u64],
 }
 
-impl<T, V, K: StoredKey> Stored<T, V, K> {
-    #[inline(always)]
-    pub(super) fn typed(&self) -> Entry<'_, T, V> {
-        let Self { item, value, standing, key } = self;
-        Entry { item, value, standing, words: key.words() }
-    }
-
-    pub(super) fn erased(&self) -> Entry<'_, T>
-    where
-        V: Any,
-    {
-        let Self { item, value, standing, key } = self;
-        Entry { item, value, standing, words: key.words() }
-    }
-}
-
-impl<'g, T, V: ?Sized> Entry<'g, T, V> {
-    #[inline(always)]
-    pub(crate) fn item(self) -> &'g T {
-        self.item
-    }
-
+impl<T> Entry<'_, T> {
     pub(crate) fn key(self) -> Key {
         KeyRef::from_words(self.words).to_key()
     }
-
-    /// Counts as a use, which keeps it from being evicted.
-    #[inline(always)]
-    pub(crate) fn touch(self) {
-        let reads = self.standing.reads.load(Relaxed);
-        if reads < MAX_READS {
-            self.standing.reads.store(reads + 1, Relaxed);
-        }
-    }
 }
 
-impl<T, V: ?Sized> Deref for Entry<'_, T, V> {
+impl<T> Deref for Entry<'_, T> {
     type Target = T;
 
     #[inline(always)]
@@ -82,29 +58,67 @@ impl<T, V: ?Sized> Deref for Entry<'_, T, V> {
     }
 }
 
-impl<T, V: ?Sized> Copy for Entry<'_, T, V> {}
+impl<T> Copy for Entry<'_, T> {}
 
-impl<T, V: ?Sized> Clone for Entry<'_, T, V> {
+impl<T> Clone for Entry<'_, T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
 /// An entry's standing in the order of eviction.
-pub(super) struct Standing {
-    pub(super) place: Place,
-    pub(super) reads: AtomicU8,
-    pub(super) is_in_main: AtomicBool,
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Standing {
+    /// As bytes, which leaves this without padding.
+    place: [u8; size_of::<Place>()],
+    reads: AtomicU8,
+    is_in_main: AtomicBool,
 }
 
 impl Standing {
-    /// Lower for an entry that is likelier to be read: one that has been, or else one that came early.
-    pub(super) fn rank(&self) -> (u8, Place) {
-        (MAX_READS - self.reads.load(Relaxed), self.place)
+    pub(super) fn new(place: Place, queue: Queue, reads: u8) -> Self {
+        Self {
+            place: place.to_ne_bytes(),
+            reads: reads.into(),
+            is_in_main: (queue == Queue::Main).into(),
+        }
     }
 
+    #[inline]
+    pub(super) fn place(&self) -> Place {
+        Place::from_ne_bytes(self.place)
+    }
+
+    #[inline]
     pub(super) fn queue(&self) -> Queue {
         if self.is_in_main.load(Relaxed) { Queue::Main } else { Queue::Small }
+    }
+
+    #[inline(always)]
+    pub(super) fn reads(&self) -> u8 {
+        self.reads.load(Relaxed)
+    }
+
+    /// Counts a read, which keeps the entry from being evicted.
+    #[inline(always)]
+    pub(crate) fn touch(&self) {
+        let reads = self.reads();
+        if reads < MAX_READS {
+            self.reads.store(reads + 1, Relaxed);
+        }
+    }
+
+    /// Spends a read on a round in the main queue.
+    #[inline]
+    pub(super) fn go_round(&self) {
+        self.reads.store(self.reads().saturating_sub(1), Relaxed);
+        self.is_in_main.store(true, Relaxed);
+    }
+
+    /// Lower for an entry that is likelier to be read: one that has been, or else one that came early.
+    pub(super) fn rank(&self) -> (u8, Place) {
+        (MAX_READS - self.reads(), self.place())
     }
 }
 

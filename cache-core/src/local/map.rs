@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use sdd::{AtomicOwned, Owned, Tag};
 
-use super::entry::{Entry, Standing, StoredKey};
+use super::entry::{Entry, Item, StoredKey};
 use super::guard::ReadGuard;
 use super::index::{Hash, Index, SHARDS};
 use super::order::Place;
@@ -39,7 +39,7 @@ pub(super) struct Found<'g, T> {
     slot: usize,
 }
 
-impl<T: Send + Sync + 'static> Map<T> {
+impl<T: Item> Map<T> {
     pub(super) fn new(new_slots: NewSlots<T>) -> Self {
         let shards = Box::new([const { AtomicOwned::null() }; SHARDS]);
         Self { whole: AtomicOwned::null(), shards, new_slots }
@@ -59,16 +59,17 @@ impl<T: Send + Sync + 'static> Map<T> {
         &self,
         key: KeyRef<'_>,
         guard: &'g ReadGuard,
-    ) -> Option<Entry<'g, T, V>> {
+    ) -> Option<(&'g T, &'g V)> {
         let hash = Hash::of(key.hash);
         let Shard { slots, index } = self.shard(hash, guard)?;
         let slots: &Typed<T, V, K> = <dyn Any>::downcast_ref(&**slots)?;
         let look = move |slot| slots.with_key(slot, key.words, guard);
         // Most entries lie in the first slot that they tried, and a look there spares one at the index.
-        match look(hash.first_slot(slots.len())) {
-            Some(entry) => Some(entry.typed()),
-            None => Some(index.search(hash, look)?.typed()),
-        }
+        let entry = match look(hash.first_slot(slots.len())) {
+            Some(entry) => entry,
+            None => index.search(hash, look)?,
+        };
+        Some((&entry.item, &entry.value))
     }
 
     #[inline]
@@ -87,7 +88,7 @@ impl<T: Send + Sync + 'static> Map<T> {
         place: Place,
         guard: &'g ReadGuard,
     ) -> Option<Found<'g, T>> {
-        self.find(hash, |entry| entry.standing.place == place, guard)
+        self.find(hash, |entry| entry.standing().place() == place, guard)
     }
 
     #[inline]
@@ -119,15 +120,16 @@ impl<T: Send + Sync + 'static> Map<T> {
     pub(super) fn insert(
         &self,
         key: &Key,
-        (standing, item, value): (Standing, T, Box<dyn Any>),
+        item: T,
+        value: Box<dyn Any>,
         replaces: bool,
         guard: &ReadGuard,
     ) {
         let hash = Hash::of(key.hash);
-        let old = if replaces { self.by_place(hash, standing.place, guard) } else { None };
+        let old = if replaces { self.by_place(hash, item.standing().place(), guard) } else { None };
         let (shard, slot) =
             old.map_or_else(|| self.take_slot(hash, guard), |old| (old.shard, old.slot));
-        shard.slots.put(slot, &key.words, standing, item, value);
+        shard.slots.put(slot, &key.words, item, value);
     }
 
     #[inline]
@@ -172,7 +174,7 @@ impl<T: Send + Sync + 'static> Map<T> {
         for slot in old.index.taken() {
             if let Some(entry) = old.slots.get(slot, guard) {
                 let hash = Hash::of(KeyRef::from_words(entry.words).hash);
-                parts[hash.shard() % successors.len()].push((entry.standing.rank(), hash, slot));
+                parts[hash.shard() % successors.len()].push((entry.standing().rank(), hash, slot));
             }
         }
         for (successor, mut part) in successors.iter().zip(parts) {

@@ -17,8 +17,8 @@ use std::any::Any;
 use std::ops::{ControlFlow, Range};
 
 pub(crate) use self::budget::{Budget, Tenant};
-pub(crate) use self::entry::{Entry, entry_bytes};
-use self::entry::{Narrow, Standing, Wide};
+pub(crate) use self::entry::{Entry, Item, Standing, entry_bytes};
+use self::entry::{Narrow, Wide};
 pub(crate) use self::guard::{Guard, ReadGuard, flush};
 use self::index::Hash;
 use self::map::{Found, Map};
@@ -26,7 +26,6 @@ pub(crate) use self::order::{Cost, Order};
 use self::order::{Place, Queue};
 use self::slots::{NewSlots, Typed};
 use crate::key::{Key, KeyRef, split};
-use crate::sync::atomic::Ordering::Relaxed;
 
 /// An entry of this size is freed at once, and not with the next batch.
 const HEAVY: u32 = 16 << 10;
@@ -49,7 +48,7 @@ pub(crate) struct New<T> {
     pub(crate) cost: Cost,
 }
 
-impl<T: Send + Sync + 'static> Table<T> {
+impl<T: Item> Table<T> {
     pub(crate) fn new<V: Any + Send + Sync>() -> Self {
         Self::with_slots(Typed::<T, V, Narrow>::NEW, Typed::<T, V, Wide>::NEW)
     }
@@ -70,7 +69,7 @@ impl<T: Send + Sync + 'static> Table<T> {
         &self,
         key: KeyRef<'_>,
         guard: &'g ReadGuard,
-    ) -> Option<Entry<'g, T, V>> {
+    ) -> Option<(&'g T, &'g V)> {
         match key.words {
             [_] => self.narrow.get::<V, Narrow>(key, guard),
             _ => self.wide.get::<V, Wide>(key, guard),
@@ -110,7 +109,7 @@ impl<T: Send + Sync + 'static> Table<T> {
         &self,
         order: &mut Order,
         key: &Key,
-        New { item, value, cost }: New<T>,
+        New { mut item, value, cost }: New<T>,
         spent: impl Fn(&T) -> bool,
         guard: &Guard,
     ) -> u64 {
@@ -118,13 +117,13 @@ impl<T: Send + Sync + 'static> Table<T> {
             self.remove(order, key, guard);
             return 0;
         }
-        let old = self.peek(key, guard);
-        let (place, is_in_main, reads) = match old {
-            Some(Entry { standing: old, .. }) => {
-                if order.unlink(old.queue(), old.place).bytes >= HEAVY {
+        let old = self.peek(key, guard).map(|old| old.item.standing());
+        let standing = match old {
+            Some(old) => {
+                if order.unlink(old.queue(), old.place()).bytes >= HEAVY {
                     guard.flush_on_drop();
                 }
-                (old.place, old.is_in_main.load(Relaxed), old.reads.load(Relaxed))
+                Standing::new(old.place(), old.queue(), old.reads())
             }
             None => {
                 let hash = Hash::of(key.hash);
@@ -132,7 +131,11 @@ impl<T: Send + Sync + 'static> Table<T> {
                 if split(key.words.as_slice()).1.is_some() {
                     order.identified.insert((key.address_hash(), place));
                 }
-                (place, order.take_ghost(hash), 0)
+                Standing::new(
+                    place,
+                    if order.take_ghost(hash) { Queue::Main } else { Queue::Small },
+                    0,
+                )
             }
         };
         let mut evicted = 0;
@@ -141,14 +144,9 @@ impl<T: Send + Sync + 'static> Table<T> {
         {
             evicted += u64::from(was_live);
         }
-        let standing = Standing { place, reads: reads.into(), is_in_main: is_in_main.into() };
-        order.push(standing.queue(), place, cost);
-        self.map_for(key.words.as_slice()).insert(
-            key,
-            (standing, item, value),
-            old.is_some(),
-            guard,
-        );
+        order.push(standing.queue(), standing.place(), cost);
+        *item.standing_mut() = standing;
+        self.map_for(key.words.as_slice()).insert(key, item, value, old.is_some(), guard);
         evicted
     }
 
@@ -182,16 +180,15 @@ impl<T: Send + Sync + 'static> Table<T> {
             let queue = order.crowded();
             let place = order.oldest(queue)?;
             let found @ Found { entry, .. } = self.at_place(order, place, guard)?;
-            let (reads, is_spent) = (entry.standing.reads.load(Relaxed), spent(&entry));
-            if reads == 0 || is_spent {
+            let is_spent = spent(&entry);
+            if entry.standing().reads() == 0 || is_spent {
                 if queue == Queue::Small {
                     order.add_ghost(order.hash(place));
                 }
                 self.delete(order, &found, guard);
                 return Some(!is_spent);
             }
-            entry.standing.reads.store(reads - 1, Relaxed);
-            entry.standing.is_in_main.store(true, Relaxed);
+            entry.standing().go_round();
             let cost = order.unlink(queue, place);
             order.push(Queue::Main, place, cost);
         }
@@ -199,7 +196,8 @@ impl<T: Send + Sync + 'static> Table<T> {
 
     #[inline]
     fn delete(&self, order: &mut Order, found: &Found<'_, T>, guard: &Guard) {
-        let Entry { words, standing: standing @ &Standing { place, .. }, .. } = found.entry;
+        let (words, standing) = (found.entry.words, found.entry.standing());
+        let place = standing.place();
         self.map_for(words).remove(order.hash(place), found, guard);
         if order.unlink(standing.queue(), place).bytes >= HEAVY {
             guard.flush_on_drop();
@@ -211,18 +209,18 @@ impl<T: Send + Sync + 'static> Table<T> {
     }
 
     /// A key that has earned a place in the main queue gets it back if it returns soon.
-    fn invalidate(&self, order: &mut Order, Entry { standing, .. }: Entry<'_, T>, guard: &Guard) {
+    fn invalidate(&self, order: &mut Order, standing: &Standing, guard: &Guard) {
         if standing.queue() == Queue::Main {
-            order.add_ghost(order.hash(standing.place));
+            order.add_ghost(order.hash(standing.place()));
         }
-        if let Some(found) = self.at_place(order, standing.place, guard) {
+        if let Some(found) = self.at_place(order, standing.place(), guard) {
             self.delete(order, &found, guard);
         }
     }
 
     pub(crate) fn remove(&self, order: &mut Order, key: &Key, guard: &Guard) {
         if let Some(entry) = self.peek(key, guard) {
-            self.invalidate(order, entry, guard);
+            self.invalidate(order, entry.standing(), guard);
         }
     }
 
@@ -236,7 +234,7 @@ impl<T: Send + Sync + 'static> Table<T> {
     ) {
         for entry in self.at(order, address, guard) {
             if matches(&entry) {
-                self.invalidate(order, entry, guard);
+                self.invalidate(order, entry.standing(), guard);
             }
         }
     }

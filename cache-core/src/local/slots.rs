@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use sdd::{AtomicShared, Shared, Tag};
 
-use super::entry::{Entry, Standing, Stored, StoredKey};
+use super::entry::{Entry, Stored, StoredKey};
 use super::guard::ReadGuard;
 use crate::key::Words;
 
@@ -14,7 +14,7 @@ use crate::key::Words;
 pub(super) trait Slots<T>: Any + Send + Sync {
     fn get<'g>(&self, slot: usize, guard: &'g ReadGuard) -> Option<Entry<'g, T>>;
 
-    fn put(&self, slot: usize, key: &Words, standing: Standing, item: T, value: Box<dyn Any>);
+    fn put(&self, slot: usize, key: &Words, item: T, value: Box<dyn Any>);
 
     /// Makes `slot` hold the entry that another array has at `from`.
     fn share(&self, slot: usize, other: &dyn Any, from: usize, guard: &ReadGuard);
@@ -64,15 +64,13 @@ impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Typed<T, V, K
 
 impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Slots<T> for Typed<T, V, K> {
     fn get<'g>(&self, slot: usize, guard: &'g ReadGuard) -> Option<Entry<'g, T>> {
-        Some(self.load(slot, guard)?.erased())
+        let Stored { item, value, key } = self.load(slot, guard)?;
+        Some(Entry { item, value, words: key.words() })
     }
 
-    fn put(&self, slot: usize, key: &Words, standing: Standing, item: T, value: Box<dyn Any>) {
+    fn put(&self, slot: usize, key: &Words, item: T, value: Box<dyn Any>) {
         let Ok(value) = value.downcast() else { unreachable!("a cache has one type of value") };
-        self.store(
-            slot,
-            Some(Shared::new(Stored { item, value: *value, standing, key: K::new(key) })),
-        );
+        self.store(slot, Some(Shared::new(Stored { item, value: *value, key: K::new(key) })));
     }
 
     fn share(&self, slot: usize, other: &dyn Any, from: usize, guard: &ReadGuard) {

@@ -8,7 +8,17 @@ use super::index::Index;
 use super::*;
 use crate::sync::explore;
 
-struct Local(Table<()>, Order);
+impl Item for Standing {
+    fn standing(&self) -> &Standing {
+        self
+    }
+
+    fn standing_mut(&mut self) -> &mut Standing {
+        self
+    }
+}
+
+struct Local(Table<Standing>, Order);
 
 impl Local {
     fn new(capacity: u64) -> Self {
@@ -19,12 +29,16 @@ impl Local {
         let guard = ReadGuard::new();
         self.0
             .get(key(n).borrowed(), &guard)
-            .inspect(|entry| entry.touch())
-            .map(|entry| *entry.value)
+            .inspect(|(standing, _)| standing.touch())
+            .map(|(_, value)| *value)
     }
 
     fn insert(&mut self, n: u64, value: u64, weight: u32) -> u64 {
-        let new = New { item: (), value: Box::new(value), cost: Cost { weight, bytes: 1 } };
+        let new = New {
+            item: Standing::default(),
+            value: Box::new(value),
+            cost: Cost { weight, bytes: 1 },
+        };
         self.0.insert(&mut self.1, &key(n), new, |_| false, &self.0.guard())
     }
 
@@ -107,14 +121,15 @@ fn an_index_finds_entries_that_all_want_one_slot() {
 #[test]
 fn a_reader_finds_what_stays_while_the_map_grows_splits_and_shrinks() {
     const STAYING: u64 = 64;
-    let table = Arc::new(Table::<()>::new::<u64>());
+    let table = Arc::new(Table::<Standing>::new::<u64>());
     let (key, searches) = (|n: u64| Key::encode(&n, None).unwrap(), Arc::new(AtomicU64::new(0)));
     let write = {
         let (table, searches) = (table.clone(), searches.clone());
         move || {
             let mut order = Order::new(u64::MAX);
             for n in 0..40_000 {
-                let new = New { item: (), value: Box::new(n), cost: Cost::default() };
+                let new =
+                    New { item: Standing::default(), value: Box::new(n), cost: Cost::default() };
                 table.insert(&mut order, &key(n), new, |_| false, &table.guard());
                 while n == STAYING && searches.fetch_max(1, SeqCst) < 2 {
                     std::thread::yield_now();
@@ -142,12 +157,16 @@ fn a_reader_finds_what_stays_while_the_map_grows_splits_and_shrinks() {
 fn a_table_that_is_dropped_frees_its_values_once_nobody_is_reading() {
     explore(1, || {
         let (table, value) = (Table::new::<Arc<u8>>(), Arc::new(7u8));
-        let new = New { item: (), value: Box::new(value.clone()), cost: Cost::default() };
+        let new = New {
+            item: Standing::default(),
+            value: Box::new(value.clone()),
+            cost: Cost::default(),
+        };
         table.insert(&mut Order::new(1), &key(0), new, |_| false, &table.guard());
         let reading = ReadGuard::new();
-        let entry = table.get::<Arc<u8>>(key(0).borrowed(), &reading).unwrap();
+        let (_, read) = table.get::<Arc<u8>>(key(0).borrowed(), &reading).unwrap();
         drop(table);
-        assert_eq!((**entry.value, Arc::strong_count(&value)), (7, 2));
+        assert_eq!((**read, Arc::strong_count(&value)), (7, 2));
         drop(reading);
         // Other tests may be reading too.
         let began = Instant::now();

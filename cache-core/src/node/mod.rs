@@ -1,5 +1,6 @@
 //! What one backend's caches share in the process: the clock, tags, and the delivery of events.
 
+mod deaths;
 mod event;
 mod hearing;
 mod pattern;
@@ -17,13 +18,14 @@ use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
+pub(crate) use self::deaths::{Count, Group};
 pub(crate) use self::event::{Event, Listener, News, TagId, Target, Topic};
 use self::hearing::Hearing;
 pub(crate) use self::pattern::Pattern;
 use self::pattern::RecentPatterns;
 use self::recent::Moment;
 pub(crate) use self::recent::Recent;
-pub(crate) use self::tags::{Group, Pinned, Tag, Tags, Token};
+pub(crate) use self::tags::{Pinned, Tag, Tags, Token};
 pub(crate) use self::witness::{Proof, Witness};
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::{Key, local_hash};
@@ -190,7 +192,7 @@ impl Node {
     /// Notices may have been missed. Nothing is dropped, but all must be checked before it is used.
     pub(crate) fn note_gap(&self) {
         self.hearing.start_anew(self.clock.now());
-        self.tags.doubt_all();
+        self.tags.deaths.doubt_all();
         self.tell(None, News::Gap);
         self.bells.iter().for_each(Notify::notify_waiters);
     }

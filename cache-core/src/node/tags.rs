@@ -9,19 +9,19 @@ use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 
+use super::deaths::{Count, Deaths, Dependents, Group};
 use super::{TagId, Target};
 use crate::clock::Instant;
 use crate::key::Key;
 use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use crate::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) struct Tag {
     pub(crate) target: Target,
     /// The node whose invalidations reach it.
     pub(crate) node: u64,
     alive: AtomicBool,
-    /// A bit for each [`Group`] in which a copy has depended on it.
-    groups: AtomicU32,
+    dependents: Dependents,
     /// As this node last read it from Redis. A tag whose token changes is killed.
     token: parking_lot::Mutex<Option<Token>>,
     /// Held while the token is read.
@@ -64,7 +64,7 @@ impl Tag {
             target,
             node,
             alive: alive.into(),
-            groups: 0.into(),
+            dependents: Dependents::default(),
             token: None.into(),
             fetching: ().into(),
         })
@@ -80,12 +80,15 @@ impl Tag {
         self.alive.load(Ordering::SeqCst)
     }
 
-    /// Makes its death count in this group, if it is found to be alive after this call.
+    /// Makes its death raise this count of a copy in this group, if it is found to be alive after this call.
     #[inline]
-    pub(crate) fn count_in(&self, group: Group) {
-        if self.groups.load(Ordering::SeqCst) & group.bit() == 0 {
-            self.groups.fetch_or(group.bit(), Ordering::SeqCst);
-        }
+    pub(crate) fn count_in(&self, group: Group, count: Count) {
+        self.dependents.add(group, count);
+    }
+
+    /// Its name, unless it stands for an entry or a cache.
+    pub(crate) fn name(&self) -> Option<&Key> {
+        if let Target::Tag(TagId::Named(name)) = &self.target { Some(name) } else { None }
     }
 
     pub(crate) fn token(&self) -> Option<Token> {
@@ -106,28 +109,8 @@ impl Tag {
 pub(crate) struct Tags {
     node: u64,
     table: Mutex<Table>,
-    /// For each group, raised after a kill. While it stays the same, what was alive still is.
-    deaths: Deaths,
-    next_group: AtomicU32,
+    pub(crate) deaths: Deaths,
 }
-
-/// Caches that share a count of dead tags. A death makes each copy in the groups that it counts in
-/// look at its tags again, so a cache that is often invalidated should not slow the others.
-#[derive(Clone, Copy)]
-pub(crate) struct Group(u32);
-
-const GROUPS: u32 = u32::BITS;
-
-impl Group {
-    fn bit(self) -> u32 {
-        1 << (self.0 % GROUPS)
-    }
-}
-
-/// Every hit reads this, so it shares its cache line with nothing that is written more often.
-#[derive(Default)]
-#[repr(align(128))]
-struct Deaths([AtomicU32; GROUPS as usize]);
 
 #[derive(Default)]
 struct Table {
@@ -150,7 +133,7 @@ impl Target {
 
 impl Tags {
     pub(super) fn new(node: u64) -> Self {
-        Self { node, table: Mutex::default(), deaths: Deaths::default(), next_group: 0.into() }
+        Self { node, table: Mutex::default(), deaths: Deaths::new() }
     }
 
     pub(crate) fn get(&self, target: &Target) -> Arc<Tag> {
@@ -176,11 +159,11 @@ impl Tags {
     pub(super) fn kill(&self, target: &Target) -> bool {
         // The table stays locked, or a second killer could return before the count has gone up.
         let mut table = self.table.lock();
-        let (mut found, mut groups) = (false, 0);
+        let mut found = false;
         let mut kill = |tag: Weak<Tag>| {
             if let Some(tag) = tag.upgrade() {
                 tag.alive.store(false, Ordering::SeqCst);
-                groups |= tag.groups.load(Ordering::SeqCst);
+                self.deaths.record(&tag.dependents, tag.name());
                 found = true;
             }
         };
@@ -196,31 +179,7 @@ impl Tags {
                 table.tags.remove(&wide).into_iter().for_each(&mut kill);
             }
         }
-        self.doubt(groups);
         found
-    }
-
-    /// Makes each copy look at its tags and its trust again on its next hit.
-    pub(super) fn doubt_all(&self) {
-        self.doubt(u32::MAX);
-    }
-
-    fn doubt(&self, mut groups: u32) {
-        while groups != 0 {
-            self.deaths.0[groups.trailing_zeros() as usize].fetch_add(1, Ordering::SeqCst);
-            groups &= groups - 1;
-        }
-    }
-
-    /// The group for a new cache.
-    pub(crate) fn next_group(&self) -> Group {
-        Group(self.next_group.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// It wraps around. A copy that is dead is freed long before the count could be the same again.
-    #[inline(always)]
-    pub(crate) fn deaths(&self, group: Group) -> u32 {
-        self.deaths.0[(group.0 % GROUPS) as usize].load(Ordering::Acquire)
     }
 
     /// Frees what is left of the tags that nobody holds.
