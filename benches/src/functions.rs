@@ -38,6 +38,14 @@ pub struct Filter {
     archived: Option<bool>,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct User {
+    id: u64,
+    name: String,
+    age: u32,
+}
+
+pair!(user(id: u64) -> User { User { id, name: id.to_string(), age: 30 } } [] []);
 pair!(plain(id: u64) -> u64 { id } [] []);
 pair!(tagged(id: u64) -> u64 { id } [tags = ["user:{id}"]] []);
 pair!(million(id: u64) -> u64 { id } [capacity = 1_000_000] []);
@@ -192,6 +200,13 @@ pub fn rows(table: &mut Table) {
                 }),
             )
             .must(TWICE_CACHED)
+    });
+    table.add("Function hit, `u64` key, struct value", || {
+        let quick = leak(Quick::new(100_000));
+        let load = |id: u64| (id, User { id, name: id.to_string(), age: 30 });
+        Row::ours(work.time(user::ours))
+            .peer("cached", work.time(user::theirs))
+            .peer("quick_cache", work.time(move |id| ready(quick.hit(&id, || load(id)))))
     });
     table.add("Function hit, 200-byte string key", || by_text(work, 200));
     table.add("Function hit, struct key", || {

@@ -10,6 +10,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use smallvec::SmallVec;
 
+use super::canonical::short_word;
+
 /// Records all that a key's `Hash` writes.
 pub struct Identity(pub(super) SmallVec<u64, 96>);
 
@@ -71,7 +73,7 @@ impl Hasher for Identity {
         write_i8(i8) write_i16(i16) write_i32(i32) write_i64(i64) write_isize(isize)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, bytes: &[u8]) {
         let (words, tail) = bytes.as_chunks();
         self.0.push(bytes.len() as u64);
@@ -79,7 +81,7 @@ impl Hasher for Identity {
             self.0.push(u64::from_le_bytes(*word));
         }
         if !tail.is_empty() {
-            self.0.push(tail.iter().fold(0, |word, byte| word << 8 | u64::from(*byte)));
+            self.0.push(short_word(tail).swap_bytes() >> (64 - 8 * tail.len()));
         }
     }
 

@@ -75,8 +75,10 @@ impl Words {
         let mut identity = Identity(smallvec::SmallVec::new());
         identify(&mut identity);
         self.words[0] = super::canonical::header(kind::IDENTITY, self.len as u64 - 1);
-        for word in &identity.0 {
-            self.push(*word);
+        let at = self.len;
+        self.len += identity.0.len();
+        if let Some(room) = self.words.get_mut(at..self.len) {
+            room.copy_from_slice(&identity.0);
         }
         usize::from(identity.0.is_empty())
     }

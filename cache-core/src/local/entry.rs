@@ -1,7 +1,7 @@
 //! An entry: one allocation for a key, its value, and what is known of that.
 //!
 //! Each pointer that a hit follows is a wait for memory. So the value lies inside the entry, and so
-//! does a short key. A key of one word would pay for that room in vain, and has entries of its own kind.
+//! does the key. A short key would pay in vain for the room of a long one, so there are three widths.
 
 use std::any::Any;
 use std::num::NonZeroU8;
@@ -10,9 +10,6 @@ use std::ops::Deref;
 use super::order::{Place, Queue};
 use crate::key::{Key, KeyRef, Words};
 use crate::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
-
-/// Enough for a tenant and a UUID, or for a host, a path and a query of 16 bytes each.
-const INLINE_WORDS: usize = 11;
 
 /// What an entry takes besides its key and its value: its allocation, its link and its slot.
 const ENTRY_BYTES: usize = 128;
@@ -150,22 +147,22 @@ impl StoredKey for Narrow {
     }
 }
 
-/// A key of several words.
-pub(super) enum Wide {
-    Inline(Inline),
+/// A key of several words, with room for `N`.
+pub(super) enum Wide<const N: usize> {
+    Inline(Inline<N>),
     Long(Words),
 }
 
 /// `len` doubles as the tag of a [`Wide`].
 #[repr(C)]
-pub(super) struct Inline {
+pub(super) struct Inline<const N: usize> {
     len: NonZeroU8,
-    words: [u64; INLINE_WORDS],
+    words: [u64; N],
 }
 
-impl StoredKey for Wide {
+impl<const N: usize> StoredKey for Wide<N> {
     fn new(key: &Words) -> Self {
-        let (mut words, len) = ([0; INLINE_WORDS], key.as_slice().len());
+        let (mut words, len) = ([0; N], key.as_slice().len());
         let Some((room, len)) = words.get_mut(..len).zip(NonZeroU8::new(len as u8)) else {
             return Self::Long(key.clone());
         };
@@ -176,7 +173,7 @@ impl StoredKey for Wide {
     #[inline(always)]
     fn words(&self) -> &[u64] {
         match self {
-            Self::Inline(Inline { len, words }) => &words[..INLINE_WORDS.min(len.get().into())],
+            Self::Inline(Inline { len, words }) => &words[..N.min(len.get().into())],
             Self::Long(words) => words.as_slice(),
         }
     }
@@ -186,9 +183,39 @@ impl StoredKey for Wide {
         match self {
             // It goes by the length of `key`, so that the words can be read before its own length is.
             Self::Inline(Inline { len, words }) => {
-                usize::from(len.get()) == key.len() && words.iter().zip(key).all(|(a, b)| a == b)
+                usize::from(len.get()) == key.len()
+                    && words.iter().zip(key).fold(0, |differences, (a, b)| differences | (a ^ b))
+                        == 0
             }
             Self::Long(words) => words.as_slice() == key,
+        }
+    }
+}
+
+/// Enough for a tenant and a UUID, or for a host, a path and a query of 16 bytes each.
+pub(super) type Medium = Wide<MEDIUM_WORDS>;
+const MEDIUM_WORDS: usize = 11;
+
+/// Enough for a struct of a few fields, or for a request and its audience.
+pub(super) type Large = Wide<LARGE_WORDS>;
+const LARGE_WORDS: usize = 31;
+
+/// The kinds of entry, by the room that they have for the key.
+#[derive(Clone, Copy)]
+pub(super) enum Width {
+    Narrow,
+    Medium,
+    Large,
+}
+
+impl Width {
+    #[inline(always)]
+    pub(super) fn of(key: &[u64]) -> Self {
+        match key.len() {
+            1 => Self::Narrow,
+            len if len > MEDIUM_WORDS && len <= LARGE_WORDS => Self::Large,
+            // A key that is longer still lies outside its entry.
+            _ => Self::Medium,
         }
     }
 }
@@ -196,10 +223,12 @@ impl StoredKey for Wide {
 /// What an entry with this key takes besides its value.
 #[inline]
 pub(crate) fn entry_bytes(key: &Key) -> usize {
-    ENTRY_BYTES
-        + match key.words.as_slice() {
-            [_] => size_of::<Narrow>(),
-            words if words.len() <= INLINE_WORDS => size_of::<Wide>(),
-            words => size_of::<Wide>() + size_of_val(words),
-        }
+    let words = key.words.as_slice();
+    let outside = if words.len() > LARGE_WORDS { size_of_val(words) } else { 0 };
+    let inside = match Width::of(words) {
+        Width::Narrow => size_of::<Narrow>(),
+        Width::Medium => size_of::<Medium>(),
+        Width::Large => size_of::<Large>(),
+    };
+    ENTRY_BYTES + inside + outside
 }

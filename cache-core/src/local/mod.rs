@@ -18,7 +18,7 @@ use std::ops::{ControlFlow, Range};
 
 pub(crate) use self::budget::{Budget, Tenant};
 pub(crate) use self::entry::{Entry, Item, Standing, entry_bytes};
-use self::entry::{Narrow, Wide};
+use self::entry::{Large, Medium, Narrow, Width};
 pub(crate) use self::guard::{Guard, ReadGuard, flush};
 use self::index::Hash;
 use self::map::{Found, Map};
@@ -35,9 +35,9 @@ const SWEEP_STEP: usize = 1024;
 
 /// Each entry has a value, whose type is fixed when the table is made, and an item `T`.
 pub(crate) struct Table<T> {
-    narrow: Map<T>,
-    wide: Map<T>,
-    /// It comes last, so that it frees the entries of both maps.
+    /// One for each [`Width`] of key.
+    maps: [Map<T>; 3],
+    /// It comes last, so that it frees the entries of the maps.
     _flush: guard::FlushOnDrop,
 }
 
@@ -50,11 +50,15 @@ pub(crate) struct New<T> {
 
 impl<T: Item> Table<T> {
     pub(crate) fn new<V: Any + Send + Sync>() -> Self {
-        Self::with_slots(Typed::<T, V, Narrow>::NEW, Typed::<T, V, Wide>::NEW)
+        Self::with_slots([
+            Typed::<T, V, Narrow>::NEW,
+            Typed::<T, V, Medium>::NEW,
+            Typed::<T, V, Large>::NEW,
+        ])
     }
 
-    fn with_slots(narrow: NewSlots<T>, wide: NewSlots<T>) -> Self {
-        Self { narrow: Map::new(narrow), wide: Map::new(wide), _flush: guard::FlushOnDrop }
+    fn with_slots(slots: [NewSlots<T>; 3]) -> Self {
+        Self { maps: slots.map(Map::new), _flush: guard::FlushOnDrop }
     }
 
     #[inline]
@@ -70,9 +74,11 @@ impl<T: Item> Table<T> {
         key: KeyRef<'_>,
         guard: &'g ReadGuard,
     ) -> Option<(&'g T, &'g V)> {
-        match key.words {
-            [_] => self.narrow.get::<V, Narrow>(key, guard),
-            _ => self.wide.get::<V, Wide>(key, guard),
+        let [narrow, medium, large] = &self.maps;
+        match Width::of(key.words) {
+            Width::Narrow => narrow.get::<V, Narrow>(key, guard),
+            Width::Medium => medium.get::<V, Medium>(key, guard),
+            Width::Large => large.get::<V, Large>(key, guard),
         }
     }
 
@@ -88,7 +94,7 @@ impl<T: Item> Table<T> {
 
     #[inline]
     fn map_for(&self, key: &[u64]) -> &Map<T> {
-        if key.len() == 1 { &self.narrow } else { &self.wide }
+        &self.maps[Width::of(key) as usize]
     }
 
     #[inline]
@@ -98,9 +104,7 @@ impl<T: Item> Table<T> {
         place: Place,
         guard: &'g ReadGuard,
     ) -> Option<Found<'g, T>> {
-        [&self.narrow, &self.wide]
-            .into_iter()
-            .find_map(|map| map.by_place(order.hash(place), place, guard))
+        self.maps.iter().find_map(|map| map.by_place(order.hash(place), place, guard))
     }
 
     /// Adds or replaces an entry, and returns how many others it evicted, not counting those that

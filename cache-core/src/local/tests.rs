@@ -47,13 +47,13 @@ impl Local {
     }
 }
 
-/// Odd numbers have an identity, and share their address with the even number before them. Some
-/// identities are too long for the key to lie inside its entry.
+/// Odd numbers have an identity, and share their address with the even number before them. Keys come
+/// in every width, and some are too long to lie inside their entries.
 fn key(n: u64) -> Key {
     Key::encode(
         &(n / 2),
         Some(&|identity| {
-            for _ in 0..n % 2 * (n % 16) {
+            for _ in 0..n % 2 * (n % 40) {
                 identity.write_u8(1)
             }
         }),

@@ -99,7 +99,7 @@ impl<S: Sink> Encoder<S> {
 
 /// One to seven bytes, padded with zeros. Reads that overlap take the place of a loop.
 #[inline(always)]
-fn short_word(bytes: &[u8]) -> u64 {
+pub(in crate::key) fn short_word(bytes: &[u8]) -> u64 {
     let at = |index: usize| u64::from(bytes[index]) << (8 * index);
     match bytes.first_chunk().zip(bytes.last_chunk()) {
         Some((first, last)) => {

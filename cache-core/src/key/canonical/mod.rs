@@ -8,6 +8,7 @@
 mod encoder;
 mod sink;
 
+pub(super) use self::encoder::short_word;
 pub(crate) use self::encoder::{EncodeError, Encoder};
 pub(crate) use self::sink::{Note, Sink};
 
