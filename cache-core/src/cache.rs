@@ -216,7 +216,6 @@ impl<K: Serialize + Clone + Eq + Hash, V: Value> Cache<K, Option<V>> {
         F: Future<Output = Result<HashMap<K, V, S>, E>>,
     {
         let (many, calls) = Many::look_up(
-            &self.engine,
             keys,
             |key| self.hit::<K, Hashed>(key),
             |key| self.call::<K, Hashed>(key),

@@ -148,8 +148,8 @@ impl Housekeeper {
                 hub.budget.sweep();
                 hub.node.sweep();
             }
-            // A reader may have stalled when this thread last tried.
-            is_empty &= crate::local::flush();
+            is_empty &= hub.budget.trash.is_empty();
+            hub.budget.trash.empty();
             // A timer would keep a paused clock running for ever. An unused cache goes at its second sweep.
             if hub.for_tests && sweeps && std::mem::replace(&mut was_empty, is_empty) && is_empty {
                 return;

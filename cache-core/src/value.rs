@@ -2,10 +2,11 @@
 //! the [`Functions`] here.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use crate::codec::{Boxed, Codec};
 use crate::engine::LocalCopy;
-use crate::local::Table;
+use crate::local::{Table, Trash};
 
 /// What any cached value must be.
 #[diagnostic::on_unimplemented(
@@ -51,7 +52,7 @@ pub struct Functions {
     /// Gives `None` for a value of another type.
     pub(crate) copy: fn(&dyn Any) -> Option<Erased>,
     pub(crate) is_none: fn(&dyn Any) -> bool,
-    pub(crate) new_table: fn() -> Table<LocalCopy>,
+    pub(crate) new_table: fn(Arc<Trash>) -> Table<LocalCopy>,
     size: usize,
     /// Whether a value may own more than its `size`.
     owns_more: bool,

@@ -282,12 +282,13 @@ impl Engine {
         key: &Key,
         new: New<LocalCopy>,
         now: Instant,
-        guard: &Guard,
+        guard: &Guard<'_>,
     ) {
         let copy = &new.item;
         // A call that began before the cache was turned off may still be loading.
         if copy.is_spent(now) || !self.has_room_for(new.cost) || !self.settings().enabled {
             self.table.remove(&mut state.order, key, guard);
+            new.discard(guard);
         } else {
             if self.hub.remote.is_some() {
                 // Its details are in the processor's cache now, and may not be at its first hit.
@@ -307,7 +308,7 @@ impl Engine {
         self.hub.keep_house();
     }
 
-    pub(super) fn drop_copy(&self, state: &mut State, key: &Key, guard: &Guard) {
+    pub(super) fn drop_copy(&self, state: &mut State, key: &Key, guard: &Guard<'_>) {
         self.table.remove(&mut state.order, key, guard);
         state.order.report(&self.hub.budget);
     }
@@ -353,7 +354,7 @@ impl Lead {
     /// someone waits for it.
     pub(super) fn end(
         &mut self,
-        write: impl FnOnce(&mut State, &Guard),
+        write: impl FnOnce(&mut State, &Guard<'_>),
         outcome: impl FnOnce() -> Outcome,
     ) {
         self.on_drop = None;

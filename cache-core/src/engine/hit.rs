@@ -36,12 +36,6 @@ impl Engine {
         found.cloned()
     }
 
-    /// While this is held, hits on this thread spare the atomic operation with which each one begins.
-    #[inline]
-    pub(crate) fn pin(&self) -> impl Sized {
-        ReadGuard::new()
-    }
-
     #[inline(never)]
     fn find_encoded<'g, V: Value, Q: Serialize + ?Sized>(
         &self,

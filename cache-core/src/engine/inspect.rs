@@ -120,7 +120,7 @@ impl Engine {
                     copy.trusted_until(&self.node, self.settings().local_ttl);
                 copy.serves(call.tagger) && is_unbroken && now < until
             };
-            let local = self.table.peek(&key, &guard).filter(is_trusted).map(|copy| {
+            let local = self.table.find(key.borrowed(), &guard).filter(is_trusted).map(|copy| {
                 (
                     Tier::Local,
                     copy.times(),

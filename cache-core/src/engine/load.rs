@@ -57,7 +57,7 @@ impl Load {
         let is_lock = engine.settings().is_lock();
         self.lead.end(
             |state, guard| {
-                replaces = engine.table.peek(&key, guard).is_some();
+                replaces = engine.table.find(key.borrowed(), guard).is_some();
                 engine.drop_copy(state, &key, guard);
                 if !is_lock {
                     state.marks.set(&key, Mark::Declined, engine.node.clock.now());
@@ -111,8 +111,10 @@ impl Load {
                 cache = &*engine.name,
                 "a refresh failed; the old value serves until it expires"
             );
-            if let Some(details) =
-                engine.table.peek(&flight.key, &guard).and_then(|copy| copy.item.details.as_ref())
+            if let Some(details) = engine
+                .table
+                .find(flight.key.borrowed(), &guard)
+                .and_then(|copy| copy.item.details.as_ref())
             {
                 details.backoff.failed(details.times, now);
             }

@@ -34,7 +34,6 @@ impl Listener for Engine {
                 state.flights.void_at(key);
                 state.marks.remove(key);
                 self.table.remove_at(&mut state.order, key, |_| true, &guard);
-                state.sweep_at = Instant::LONG_AGO;
             }
             News::Changed(key) => {
                 // A fresh copy is the new value itself, which a waiter has fetched already.

@@ -125,7 +125,7 @@ struct State {
     marks: Marks,
     /// The tag that all of the cache's copies have. It is replaced once it is dead.
     tag: Arc<Tag>,
-    /// A sweep is due when the first copy runs out, or when its group's count of dead tags is another.
+    /// A sweep is due when the first copy runs out, or when a tag in its group has died since the last.
     sweep_at: Instant,
     swept_deaths: u32,
 }
@@ -173,7 +173,7 @@ impl Engine {
             swept_deaths: 0,
         };
         let engine = Arc::new(Self {
-            table: (functions.new_table)(),
+            table: (functions.new_table)(hub.budget.trash.clone()),
             node: hub.node.clone(),
             group: hub.node.tags.deaths.next_group(),
             seed: Seed::of_process(),

@@ -147,7 +147,7 @@ impl Engine {
             return None;
         }
         let guard = self.table.guard();
-        let copy = self.table.peek(&flight.key, &guard)?;
+        let copy = self.table.find(flight.key.borrowed(), &guard)?;
         let is_good = copy.has_tags_of(flight.tagger)
             && !copy.is_spent(self.node.clock.now())
             && began <= copy.trusted_until(&self.node, settings.local_ttl).0;
@@ -258,7 +258,7 @@ impl Reader {
         self.first_later_flight = self.first_later_flight.min(state.flights.next_id);
 
         let mut is_refresh = false;
-        if let Some(copy) = engine.table.peek(&self.key, &guard) {
+        if let Some(copy) = engine.table.find(self.key.borrowed(), &guard) {
             let (trusted_until, is_unbroken) =
                 copy.trusted_until(&engine.node, engine.settings().local_ttl);
             let serves = copy.serves(self.call.tagger);

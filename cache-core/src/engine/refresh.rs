@@ -28,7 +28,7 @@ impl Refresh {
         let (guard, now) = (engine.table.guard(), engine.node.clock.now());
         let slot = engine.refreshes.clone().try_acquire_owned().ok()?;
         // A value that was too heavy for the local tier has no copy to pace its refreshes.
-        if let Some(copy) = engine.table.peek(key, &guard) {
+        if let Some(copy) = engine.table.find(key.borrowed(), &guard) {
             let details =
                 copy.details.as_ref().filter(|details| now >= details.times.fresh_until)?;
             details.backoff.try_start(details.times, now).then_some(())?;

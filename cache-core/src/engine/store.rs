@@ -400,6 +400,7 @@ impl Load {
         if let Some(waiters) = record.waiters {
             waiters.tell(for_waiters.map_or(Outcome::Abandoned, |hit: Hit| Outcome::Value(hit)));
         }
+        drop(guard);
         engine.after_keeping();
     }
 }

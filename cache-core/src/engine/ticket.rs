@@ -333,7 +333,11 @@ impl Ticket {
                 let guard = engine.table.guard();
                 let mut state = engine.state.lock();
                 // A copy that came while this load ran is newer than its result.
-                if engine.table.peek(&key, &guard).is_none_or(|copy| copy.born < self.0.started) {
+                if engine
+                    .table
+                    .find(key.borrowed(), &guard)
+                    .is_none_or(|copy| copy.born < self.0.started)
+                {
                     engine.drop_copy(&mut state, &key, &guard);
                     state.marks.set(&key, Mark::Declined, self.0.ended);
                 }

@@ -55,7 +55,7 @@ where
     F: Future<Output = R>,
 {
     let load = |missing| futures::FutureExt::map(load(missing), R::into_result);
-    let (many, calls) = Many::look_up(engine, ids, hit, call);
+    let (many, calls) = Many::look_up(ids, hit, call);
     match many.complete((engine, calls), load, stale_if, refreshes_later).await {
         Ok((found, reload)) => (R::from_result(Ok(found)), reload),
         Err(error) => (R::from_result(Err(error)), None),

@@ -12,6 +12,7 @@ use futures::FutureExt;
 use super::{Returns, StaleIf};
 use crate::engine::{Batch, Call, Engine, Refresh, Round, Ticket};
 use crate::key::Key;
+use crate::local::ReadGuard;
 use crate::value::{Erased, Value};
 
 /// The keys of a batch that have a fresh local copy, with their values, and those that have not.
@@ -28,7 +29,6 @@ pub struct Reload<K, V, S>(Vec<K>, Vec<(usize, Box<Refresh>)>, PhantomData<fn() 
 impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
     /// Looks each key up with `hit`.
     pub fn look_up<'a>(
-        engine: &Engine,
         keys: &'a [K],
         hit: impl Fn(&'a K) -> Option<Option<V>>,
         call: impl Fn(&'a K) -> Call,
@@ -39,7 +39,8 @@ impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
         };
         let (mut calls, mut seen) =
             (Vec::new(), HashSet::<_, foldhash::fast::RandomState>::default());
-        let _pinned = engine.pin();
+        // While this is held, each hit is spared the atomic operation with which it would begin.
+        let _reading = ReadGuard::new();
         // Lookups with nothing between them wait for memory together.
         let hits: Vec<_> = keys.iter().map(hit).collect();
         for (key, hit) in keys.iter().zip(hits) {

@@ -6,6 +6,8 @@ use std::sync::{Arc, Weak};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
+use super::Trash;
+
 pub(crate) const DEFAULT_MAX_MEMORY: u64 = 256 << 20;
 
 /// A cache, as the budget sees it.
@@ -31,11 +33,18 @@ pub(crate) struct Budget {
     max: AtomicU64,
     used: AtomicU64,
     accounts: Mutex<Vec<Account>>,
+    /// It does not count against the bound.
+    pub(crate) trash: Arc<Trash>,
 }
 
 impl Budget {
     pub(crate) fn new() -> Self {
-        Self { max: DEFAULT_MAX_MEMORY.into(), used: 0.into(), accounts: Mutex::default() }
+        Self {
+            max: DEFAULT_MAX_MEMORY.into(),
+            used: 0.into(),
+            accounts: Mutex::default(),
+            trash: Arc::default(),
+        }
     }
 
     pub(crate) fn admit(&self, tenant: Weak<dyn Tenant>) {

@@ -7,7 +7,8 @@ use std::any::Any;
 use std::num::NonZeroU8;
 use std::ops::Deref;
 
-use super::order::{Place, Queue};
+use super::order::{Cost, Place, Queue};
+use super::trash::Guard;
 use crate::key::{Key, KeyRef, Words};
 use crate::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
@@ -31,6 +32,7 @@ pub(super) struct Stored<T, V, K> {
     pub(super) item: T,
     pub(super) value: V,
     pub(super) key: K,
+    pub(super) cost: Cost,
 }
 
 /// A borrowed entry.
@@ -38,6 +40,21 @@ pub(crate) struct Entry<'g, T> {
     pub(crate) item: &'g T,
     pub(crate) value: &'g dyn Any,
     pub(super) words: &'g [u64],
+    pub(super) cost: Cost,
+}
+
+/// An entry on its way into a table.
+pub(crate) struct New<T> {
+    pub(crate) item: T,
+    pub(crate) value: Box<dyn Any + Send + Sync>,
+    pub(crate) cost: Cost,
+}
+
+impl<T> New<T> {
+    /// Gives it up, while a lock is held under which the value's `Drop` must not run.
+    pub(crate) fn discard(self, guard: &Guard<'_>) {
+        guard.discard(self.value, self.cost.bytes.into());
+    }
 }
 
 impl<T> Entry<'_, T> {

@@ -9,15 +9,18 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use sdd::{AtomicOwned, Owned, Tag};
 
-use super::entry::{Entry, Item, StoredKey};
-use super::guard::ReadGuard;
+use super::entry::{Entry, Item, New, StoredKey};
 use super::index::{Hash, Index, SHARDS};
 use super::order::Place;
 use super::slots::{NewSlots, Slots, Typed};
+use super::trash::{Guard, ReadGuard};
 use crate::key::{Key, KeyRef};
 
 /// A shard grows in one go, so a map that outgrows this many slots is split to keep that short.
 const MAX_WHOLE: usize = 1 << 16;
+
+/// A thread may hold on to a few hundred entries that are smaller than this, after it has evicted them.
+const HEAVY: u32 = 4 << 10;
 
 /// Only one caller at a time may change it.
 pub(super) struct Map<T> {
@@ -37,6 +40,27 @@ pub(super) struct Found<'g, T> {
     pub(super) entry: Entry<'g, T>,
     shard: &'g Shard<T>,
     slot: usize,
+}
+
+/// Why an entry leaves the map.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// For another entry. The thread that brings that is likely to be back soon.
+    MakesRoom,
+    Other,
+}
+
+impl<T: 'static> Found<'_, T> {
+    /// Sees to it that the entry is freed, which `vacate` takes out of its slot.
+    #[inline]
+    fn let_go(&self, cause: Cause, guard: &Guard<'_>, vacate: impl FnOnce(&dyn Slots<T>)) {
+        let (slots, bytes) = (&*self.shard.slots, self.entry.cost.bytes);
+        let held = (cause == Cause::Other || bytes >= HEAVY).then(|| slots.hold(self.slot, guard));
+        vacate(slots);
+        if let Some(held) = held {
+            guard.discard(held, bytes.into());
+        }
+    }
 }
 
 impl<T: Item> Map<T> {
@@ -115,25 +139,19 @@ impl<T: Item> Map<T> {
         }
     }
 
-    /// Adds an entry. If it `replaces` one, that has the same place in the order.
+    /// Adds an entry, in place of the one with its key if it `replaces` one.
     #[inline]
-    pub(super) fn insert(
-        &self,
-        key: &Key,
-        item: T,
-        value: Box<dyn Any>,
-        replaces: bool,
-        guard: &ReadGuard,
-    ) {
-        let hash = Hash::of(key.hash);
-        let old = if replaces { self.by_place(hash, item.standing().place(), guard) } else { None };
-        let (shard, slot) =
-            old.map_or_else(|| self.take_slot(hash, guard), |old| (old.shard, old.slot));
-        shard.slots.put(slot, &key.words, item, value);
+    pub(super) fn insert(&self, key: &Key, new: New<T>, replaces: bool, guard: &Guard<'_>) {
+        let old = if replaces { self.by_key(key.borrowed(), guard) } else { None };
+        let Some(old) = old else {
+            let (shard, slot) = self.take_slot(Hash::of(key.hash), guard);
+            return shard.slots.put(slot, &key.words, new);
+        };
+        old.let_go(Cause::MakesRoom, guard, |slots| slots.put(old.slot, &key.words, new));
     }
 
     #[inline]
-    fn take_slot<'g>(&self, hash: Hash, guard: &'g ReadGuard) -> (&'g Shard<T>, usize) {
+    fn take_slot<'g>(&self, hash: Hash, guard: &'g Guard<'_>) -> (&'g Shard<T>, usize) {
         loop {
             match self.shard(hash, guard) {
                 Some(shard) if !shard.index.is_full() => return (shard, shard.index.take(hash)),
@@ -144,24 +162,24 @@ impl<T: Item> Map<T> {
 
     /// Removes what has been found since the last change.
     #[inline]
-    pub(super) fn remove(
-        &self,
-        hash: Hash,
-        Found { shard, slot, .. }: &Found<'_, T>,
-        guard: &ReadGuard,
-    ) {
-        shard.slots.clear(*slot);
-        shard.index.release(hash, *slot);
-        if shard.index.is_far_too_large() {
+    pub(super) fn remove(&self, hash: Hash, found: &Found<'_, T>, cause: Cause, guard: &Guard<'_>) {
+        found.let_go(cause, guard, |slots| slots.clear(found.slot));
+        found.shard.index.release(hash, found.slot);
+        if found.shard.index.is_far_too_large() {
             self.resize(hash, guard);
         }
     }
 
+    /// Leaves it empty. Only its owner can be sure that nobody is about to change it.
+    pub(super) fn discard_all(&mut self, guard: &Guard<'_>) {
+        self.shards.iter().chain([&self.whole]).for_each(|shard| replace(shard, None, guard));
+    }
+
     /// Moves the entries of this hash's shard to one that suits their number, or to several.
     #[cold]
-    fn resize(&self, hash: Hash, guard: &ReadGuard) {
+    fn resize(&self, hash: Hash, guard: &Guard<'_>) {
         let Some(old) = self.shard(hash, guard) else {
-            return replace(&self.whole, Some(self.new_shard(0)));
+            return replace(&self.whole, Some(self.new_shard(0)), guard);
         };
         let is_whole = !self.whole.is_null(Acquire);
         let splits = is_whole && old.index.slots() >= MAX_WHOLE && old.index.is_full();
@@ -184,10 +202,10 @@ impl<T: Item> Map<T> {
             for (_, hash, slot) in part {
                 new.slots.share(new.index.take(hash), &*old.slots, slot, guard);
             }
-            replace(successor, Some(new));
+            replace(successor, Some(new), guard);
         }
         if splits {
-            replace(&self.whole, None);
+            replace(&self.whole, None, guard);
         }
         // The old shard may wait long to be freed, and must not keep entries alive meanwhile.
         old.index.taken().for_each(|slot| old.slots.clear(slot));
@@ -199,6 +217,9 @@ impl<T: Item> Map<T> {
     }
 }
 
-fn replace<T: 'static>(shard: &AtomicOwned<Shard<T>>, new: Option<Shard<T>>) {
-    shard.swap((new.map(Owned::new), Tag::None), Release);
+fn replace<T: 'static>(shard: &AtomicOwned<Shard<T>>, new: Option<Shard<T>>, guard: &Guard<'_>) {
+    if let (Some(old), _) = shard.swap((new.map(Owned::new), Tag::None), Release) {
+        let bytes = old.index.slots() * size_of::<usize>();
+        guard.discard(Box::new(old), bytes as u64);
+    }
 }

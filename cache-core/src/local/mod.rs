@@ -5,65 +5,59 @@
 
 mod budget;
 mod entry;
-mod guard;
 mod index;
 mod map;
 mod order;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod trash;
 
 use std::any::Any;
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 pub(crate) use self::budget::{Budget, Tenant};
-pub(crate) use self::entry::{Entry, Item, Standing, entry_bytes};
+pub(crate) use self::entry::{Entry, Item, New, Standing, entry_bytes};
 use self::entry::{Large, Medium, Narrow, Width};
-pub(crate) use self::guard::{Guard, ReadGuard, flush};
 use self::index::Hash;
-use self::map::{Found, Map};
+use self::map::{Cause, Found, Map};
 pub(crate) use self::order::{Cost, Order};
 use self::order::{Place, Queue};
-use self::slots::{NewSlots, Typed};
+use self::slots::Typed;
+pub(crate) use self::trash::{Guard, ReadGuard, Trash};
 use crate::key::{Key, KeyRef, split};
-
-/// An entry of this size is freed at once, and not with the next batch.
-const HEAVY: u32 = 16 << 10;
 
 /// How many entries a sweep looks at before it lets other tasks run.
 const SWEEP_STEP: usize = 1024;
 
 /// Each entry has a value, whose type is fixed when the table is made, and an item `T`.
-pub(crate) struct Table<T> {
+pub(crate) struct Table<T: Item> {
     /// One for each [`Width`] of key.
     maps: [Map<T>; 3],
-    /// It comes last, so that it frees the entries of the maps.
-    _flush: guard::FlushOnDrop,
+    trash: Arc<Trash>,
 }
 
-/// An entry on its way into a table.
-pub(crate) struct New<T> {
-    pub(crate) item: T,
-    pub(crate) value: Box<dyn Any + Send + Sync>,
-    pub(crate) cost: Cost,
+impl<T: Item> Drop for Table<T> {
+    fn drop(&mut self) {
+        let guard = Guard::new(&self.trash);
+        self.maps.iter_mut().for_each(|map| map.discard_all(&guard));
+        drop(guard);
+        // There may be no housekeeper any more.
+        self.trash.empty();
+    }
 }
 
 impl<T: Item> Table<T> {
-    pub(crate) fn new<V: Any + Send + Sync>() -> Self {
-        Self::with_slots([
-            Typed::<T, V, Narrow>::NEW,
-            Typed::<T, V, Medium>::NEW,
-            Typed::<T, V, Large>::NEW,
-        ])
-    }
-
-    fn with_slots(slots: [NewSlots<T>; 3]) -> Self {
-        Self { maps: slots.map(Map::new), _flush: guard::FlushOnDrop }
+    pub(crate) fn new<V: Any + Send + Sync>(trash: Arc<Trash>) -> Self {
+        let slots =
+            [Typed::<T, V, Narrow>::NEW, Typed::<T, V, Medium>::NEW, Typed::<T, V, Large>::NEW];
+        Self { maps: slots.map(Map::new), trash }
     }
 
     #[inline]
-    pub(crate) fn guard(&self) -> Guard {
-        Guard::new()
+    pub(crate) fn guard(&self) -> Guard<'_> {
+        Guard::new(&self.trash)
     }
 
     /// The lookup of a hit, which knows the type of the value. It may miss an entry at the moment when
@@ -88,11 +82,6 @@ impl<T: Item> Table<T> {
     }
 
     #[inline]
-    pub(crate) fn peek<'g>(&self, key: &Key, guard: &'g ReadGuard) -> Option<Entry<'g, T>> {
-        self.find(key.borrowed(), guard)
-    }
-
-    #[inline]
     fn map_for(&self, key: &[u64]) -> &Map<T> {
         &self.maps[Width::of(key) as usize]
     }
@@ -108,25 +97,20 @@ impl<T: Item> Table<T> {
     }
 
     /// Adds or replaces an entry, and returns how many others it evicted, not counting those that
-    /// are `spent`. An entry heavier than the capacity is dropped.
+    /// are `spent`. The entry must fit the capacity.
     pub(crate) fn insert(
         &self,
         order: &mut Order,
         key: &Key,
-        New { mut item, value, cost }: New<T>,
+        mut new: New<T>,
         spent: impl Fn(&T) -> bool,
-        guard: &Guard,
+        guard: &Guard<'_>,
     ) -> u64 {
-        if u64::from(cost.weight) > order.capacity {
-            self.remove(order, key, guard);
-            return 0;
-        }
-        let old = self.peek(key, guard).map(|old| old.item.standing());
+        let old = self.find(key.borrowed(), guard);
         let standing = match old {
-            Some(old) => {
-                if order.unlink(old.queue(), old.place()).bytes >= HEAVY {
-                    guard.flush_on_drop();
-                }
+            Some(Entry { item, cost, .. }) => {
+                let old = item.standing();
+                order.unlink(old.queue(), old.place(), cost);
                 Standing::new(old.place(), old.queue(), old.reads())
             }
             None => {
@@ -143,14 +127,14 @@ impl<T: Item> Table<T> {
             }
         };
         let mut evicted = 0;
-        while order.weight() + u64::from(cost.weight) > order.capacity
-            && let Some(was_live) = self.evict_one(order, &spent, guard)
+        while order.weight() + u64::from(new.cost.weight) > order.capacity
+            && let Some(was_live) = self.evict_one(order, &spent, Cause::MakesRoom, guard)
         {
             evicted += u64::from(was_live);
         }
-        order.push(standing.queue(), standing.place(), cost);
-        *item.standing_mut() = standing;
-        self.map_for(key.words.as_slice()).insert(key, item, value, old.is_some(), guard);
+        order.push(standing.queue(), standing.place(), new.cost);
+        *new.item.standing_mut() = standing;
+        self.map_for(key.words.as_slice()).insert(key, new, old.is_some(), guard);
         evicted
     }
 
@@ -160,15 +144,14 @@ impl<T: Item> Table<T> {
         order: &mut Order,
         bytes: u64,
         spent: impl Fn(&T) -> bool,
-        guard: &Guard,
+        guard: &Guard<'_>,
     ) -> u64 {
         let (goal, mut evicted) = (order.bytes.saturating_sub(bytes), 0);
         while order.bytes > goal
-            && let Some(was_live) = self.evict_one(order, &spent, guard)
+            && let Some(was_live) = self.evict_one(order, &spent, Cause::Other, guard)
         {
             evicted += u64::from(was_live);
         }
-        guard.flush_on_drop();
         evicted
     }
 
@@ -178,7 +161,8 @@ impl<T: Item> Table<T> {
         &self,
         order: &mut Order,
         spent: impl Fn(&T) -> bool,
-        guard: &Guard,
+        cause: Cause,
+        guard: &Guard<'_>,
     ) -> Option<bool> {
         loop {
             let queue = order.crowded();
@@ -189,23 +173,21 @@ impl<T: Item> Table<T> {
                 if queue == Queue::Small {
                     order.add_ghost(order.hash(place));
                 }
-                self.delete(order, &found, guard);
+                self.delete(order, &found, cause, guard);
                 return Some(!is_spent);
             }
             entry.standing().go_round();
-            let cost = order.unlink(queue, place);
-            order.push(Queue::Main, place, cost);
+            order.unlink(queue, place, entry.cost);
+            order.push(Queue::Main, place, entry.cost);
         }
     }
 
     #[inline]
-    fn delete(&self, order: &mut Order, found: &Found<'_, T>, guard: &Guard) {
+    fn delete(&self, order: &mut Order, found: &Found<'_, T>, cause: Cause, guard: &Guard<'_>) {
         let (words, standing) = (found.entry.words, found.entry.standing());
         let place = standing.place();
-        self.map_for(words).remove(order.hash(place), found, guard);
-        if order.unlink(standing.queue(), place).bytes >= HEAVY {
-            guard.flush_on_drop();
-        }
+        self.map_for(words).remove(order.hash(place), found, cause, guard);
+        order.unlink(standing.queue(), place, found.entry.cost);
         order.free(place);
         if let (address, Some(_)) = split(words) {
             order.identified.remove(&(KeyRef::from_words(address).hash, place));
@@ -213,17 +195,17 @@ impl<T: Item> Table<T> {
     }
 
     /// A key that has earned a place in the main queue gets it back if it returns soon.
-    fn invalidate(&self, order: &mut Order, standing: &Standing, guard: &Guard) {
+    fn invalidate(&self, order: &mut Order, standing: &Standing, guard: &Guard<'_>) {
         if standing.queue() == Queue::Main {
             order.add_ghost(order.hash(standing.place()));
         }
         if let Some(found) = self.at_place(order, standing.place(), guard) {
-            self.delete(order, &found, guard);
+            self.delete(order, &found, Cause::Other, guard);
         }
     }
 
-    pub(crate) fn remove(&self, order: &mut Order, key: &Key, guard: &Guard) {
-        if let Some(entry) = self.peek(key, guard) {
+    pub(crate) fn remove(&self, order: &mut Order, key: &Key, guard: &Guard<'_>) {
+        if let Some(entry) = self.find(key.borrowed(), guard) {
             self.invalidate(order, entry.standing(), guard);
         }
     }
@@ -234,7 +216,7 @@ impl<T: Item> Table<T> {
         order: &mut Order,
         address: &Key,
         matches: impl Fn(&T) -> bool,
-        guard: &Guard,
+        guard: &Guard<'_>,
     ) {
         for entry in self.at(order, address, guard) {
             if matches(&entry) {
@@ -253,7 +235,7 @@ impl<T: Item> Table<T> {
         let identified = order.identified.range((address.hash, 0)..=(address.hash, Place::MAX));
         identified
             .filter_map(|&(_, place)| Some(self.at_place(order, place, guard)?.entry))
-            .chain(self.peek(address, guard))
+            .chain(self.find(address.borrowed(), guard))
             .filter(|entry| split(entry.words).0 == address.words.as_slice())
             .collect()
     }
@@ -264,21 +246,20 @@ impl<T: Item> Table<T> {
         order: &mut Order,
         nth: Range<usize>,
         mut spent: impl FnMut(&T) -> bool,
-        guard: &Guard,
+        guard: &Guard<'_>,
     ) {
         for place in order.places(nth) {
             if let Some(found) =
                 self.at_place(order, place, guard).filter(|found| spent(&found.entry))
             {
-                self.delete(order, &found, guard);
+                self.delete(order, &found, Cause::Other, guard);
             }
         }
         order.shrink();
-        guard.flush_on_drop();
     }
 
     /// Drops every entry of a small table. A large one is left to the next sweep, which stalls nobody.
-    pub(crate) fn clear(&self, order: &mut Order, guard: &Guard) {
+    pub(crate) fn clear(&self, order: &mut Order, guard: &Guard<'_>) {
         if order.len() <= 16 * SWEEP_STEP {
             self.delete_spent(order, 0..usize::MAX / 2, |_| true, guard);
         }
@@ -291,7 +272,6 @@ impl<T: Item> Table<T> {
         mut spent: impl FnMut(&T) -> bool,
         with_order: impl Fn(&mut dyn FnMut(&mut Order)),
     ) {
-        let mut is_worth_waiting = true;
         for start in (0..).step_by(SWEEP_STEP) {
             let (end, mut is_done) = (start + SWEEP_STEP, false);
             {
@@ -301,7 +281,6 @@ impl<T: Item> Table<T> {
                     is_done = order.places(end..end + 1).is_empty();
                 });
             }
-            is_worth_waiting = is_worth_waiting && guard::flush_patiently();
             if is_done {
                 return;
             }

@@ -34,7 +34,6 @@ struct Link {
     older: Place,
     newer: Place,
     hash: Hash,
-    cost: Cost,
 }
 
 /// The writers' side of a [`Table`](super::Table). Whoever has this may change the table.
@@ -122,21 +121,20 @@ impl Order {
         let newest = std::mem::replace(&mut self.links[head].older, place);
         self.links[newest as usize].newer = place;
         let link = &mut self.links[place as usize];
-        (link.older, link.newer, link.cost) = (newest, head as Place, cost);
+        (link.older, link.newer) = (newest, head as Place);
         self.lens[head] += 1;
         self.weights[head] += u64::from(cost.weight);
         self.bytes += u64::from(cost.bytes);
     }
 
     #[inline]
-    pub(super) fn unlink(&mut self, queue: Queue, place: Place) -> Cost {
-        let Link { older, newer, cost, .. } = self.links[place as usize];
+    pub(super) fn unlink(&mut self, queue: Queue, place: Place, cost: Cost) {
+        let Link { older, newer, .. } = self.links[place as usize];
         self.links[older as usize].newer = newer;
         self.links[newer as usize].older = older;
         self.lens[queue as usize] -= 1;
         self.weights[queue as usize] -= u64::from(cost.weight);
         self.bytes -= u64::from(cost.bytes);
-        cost
     }
 
     #[inline]

@@ -6,20 +6,23 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use sdd::{AtomicShared, Shared, Tag};
 
-use super::entry::{Entry, Stored, StoredKey};
-use super::guard::ReadGuard;
+use super::entry::{Entry, New, Stored, StoredKey};
+use super::trash::ReadGuard;
 use crate::key::Words;
 
 /// An array of places that each hold an entry or none.
 pub(super) trait Slots<T>: Any + Send + Sync {
     fn get<'g>(&self, slot: usize, guard: &'g ReadGuard) -> Option<Entry<'g, T>>;
 
-    fn put(&self, slot: usize, key: &Words, item: T, value: Box<dyn Any>);
+    fn put(&self, slot: usize, key: &Words, new: New<T>);
 
     /// Makes `slot` hold the entry that another array has at `from`.
     fn share(&self, slot: usize, other: &dyn Any, from: usize, guard: &ReadGuard);
 
     fn clear(&self, slot: usize);
+
+    /// Something that keeps the slot's entry alive.
+    fn hold(&self, slot: usize, guard: &ReadGuard) -> Box<dyn Send>;
 }
 
 /// Makes this many empty slots.
@@ -64,19 +67,23 @@ impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Typed<T, V, K
 
 impl<T: Send + Sync + 'static, V: Any + Send + Sync, K: StoredKey> Slots<T> for Typed<T, V, K> {
     fn get<'g>(&self, slot: usize, guard: &'g ReadGuard) -> Option<Entry<'g, T>> {
-        let Stored { item, value, key } = self.load(slot, guard)?;
-        Some(Entry { item, value, words: key.words() })
+        let Stored { item, value, key, cost } = self.load(slot, guard)?;
+        Some(Entry { item, value, words: key.words(), cost: *cost })
     }
 
-    fn put(&self, slot: usize, key: &Words, item: T, value: Box<dyn Any>) {
+    fn put(&self, slot: usize, key: &Words, New { item, value, cost }: New<T>) {
         let Ok(value) = value.downcast() else { unreachable!("a cache has one type of value") };
-        self.store(slot, Some(Shared::new(Stored { item, value: *value, key: K::new(key) })));
+        self.store(slot, Some(Shared::new(Stored { item, value: *value, key: K::new(key), cost })));
     }
 
     fn share(&self, slot: usize, other: &dyn Any, from: usize, guard: &ReadGuard) {
         if let Some(other) = other.downcast_ref::<Self>() {
             self.store(slot, other.0[from].get_shared(Acquire, guard));
         }
+    }
+
+    fn hold(&self, slot: usize, guard: &ReadGuard) -> Box<dyn Send> {
+        Box::new(self.0[slot].get_shared(Acquire, guard))
     }
 
     fn clear(&self, slot: usize) {

@@ -1,101 +1,141 @@
 //! Promise 16: memory has one bound, and what is dead is freed without further calls.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use cache_core::{Backend, Cache, Policy, cached};
+use futures::FutureExt;
 
 use crate::harness::*;
 
-/// Checks that `work` leaves the heap less than `most` bytes larger, on a paused clock, and gives
-/// what it gave. It has several tries, as nothing is freed while another test is stalled in a hit.
-fn within<T: Send>(most: i64, work: impl AsyncFn(&Backend) -> T + Sync) -> T {
-    let mut growths = Vec::new();
-    while growths.len() < 20 {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap();
-        let (backend, mut output) = (runtime.block_on(async { Backend::for_tests() }), None);
-        // A thread of its own has nothing left to free from an earlier try.
-        let heap = std::thread::scope(|scope| {
-            let measure =
-                || allocation_counter::measure(|| output = Some(runtime.block_on(work(&backend))));
-            scope.spawn(measure).join().unwrap()
-        });
-        if heap.bytes_current < most {
-            return output.unwrap();
-        }
-        growths.push(heap.bytes_current);
-    }
-    panic!("the heap grew by {growths:?}");
+/// A value that the test can count the copies of, since they are freed in other threads.
+type Counted = Arc<()>;
+
+/// Each of its values counts as `size` bytes.
+fn rows(
+    backend: &Backend,
+    name: &str,
+    size: usize,
+    policy: Policy<Counted>,
+) -> Cache<u64, Counted> {
+    backend.local_cache(name, policy.weigher(move |_| size))
 }
 
-async fn fill(cache: &Cache<u64, String>, keys: std::ops::Range<u64>, size: usize) {
+async fn fill(cache: &Cache<u64, Counted>, keys: std::ops::Range<u64>, value: &Counted) {
     for key in keys {
-        cache.get_or_load(&key, async || Ok::<_, ()>("x".repeat(size))).await.unwrap();
+        cache.get_or_load(&key, async || Ok::<_, ()>(value.clone())).await.unwrap();
     }
 }
 
-#[test]
-fn expired_values_are_freed_in_an_idle_cache() {
-    let cache = within(500_000, async |backend| {
-        let cache = backend.cache("rows", Policy::ttl(secs(1)));
-        fill(&cache, 0..1000, 10_000).await;
-        assert!(cache.stats().bytes > 10_000_000);
-        tokio::time::sleep(secs(10)).await;
-        cache
-    });
+/// Waits in real time, since a paused clock would not wait for the thread that frees values. No task
+/// runs meanwhile.
+#[track_caller]
+fn falls_to(value: &Counted, most: usize) {
+    let began = std::time::Instant::now();
+    while Arc::strong_count(value) - 1 > most {
+        assert!(began.elapsed() < secs(30), "{} copies are left", Arc::strong_count(value) - 1);
+        std::thread::sleep(ms(1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn expired_values_are_freed_in_an_idle_cache() {
+    let (cache, value) =
+        (rows(&Backend::for_tests(), "rows", 1, Policy::ttl(secs(1))), Counted::default());
+    fill(&cache, 0..1000, &value).await;
+    assert_eq!(Arc::strong_count(&value), 1001);
+    tokio::time::sleep(secs(10)).await;
+    falls_to(&value, 0);
     assert_eq!(cache.stats().bytes, 0);
 }
 
-#[test]
-fn invalidated_values_are_freed_behind_a_live_one() {
-    let cache = within(500_000, async |backend| {
-        let cache =
-            backend.cache("rows", Policy::ttl(MINUTE)).tags(|key: &u64| [key.min(&1).to_string()]);
-        fill(&cache, 0..1000, 10_000).await;
-        backend.invalidate_tag("1").await.unwrap();
-        tokio::time::sleep(secs(10)).await;
-        cache
-    });
+#[tokio::test(start_paused = true)]
+async fn invalidated_values_are_freed_behind_a_live_one() {
+    let (backend, value) = (Backend::for_tests(), Counted::default());
+    let cache =
+        rows(&backend, "rows", 1, Policy::ttl(MINUTE)).tags(|key| [key.min(&1).to_string()]);
+    fill(&cache, 0..1000, &value).await;
+    backend.invalidate_tag("1").await.unwrap();
+    tokio::time::sleep(secs(10)).await;
+    falls_to(&value, 1);
     assert_eq!(cache.stats().entries, 1);
 }
 
-#[test]
-fn large_values_that_are_evicted_are_freed_at_once() {
-    let cache = within(6 << 20, async |backend| {
-        let cache = backend.cache("rows", Policy::ttl(MINUTE).capacity(4));
-        fill(&cache, 0..40, 1 << 20).await;
-        cache
+#[tokio::test(start_paused = true)]
+async fn a_value_is_freed_though_the_thread_that_invalidated_it_never_comes_back() {
+    let (cache, value) =
+        (rows(&Backend::for_tests(), "rows", 1, Policy::ttl(MINUTE)), Counted::default());
+    fill(&cache, 0..2, &value).await;
+    let ((invalidated, has_invalidated), (_alive, ends)) = (mpsc::channel(), mpsc::channel::<()>());
+    let other = cache.clone();
+    std::thread::spawn(move || {
+        invalidated.send(other.invalidate(&0).now_or_never()).unwrap();
+        ends.recv()
     });
-    assert_eq!(cache.stats().entries, 4);
+    has_invalidated.recv().unwrap().unwrap().unwrap();
+    tokio::time::sleep(secs(10)).await;
+    falls_to(&value, 1);
 }
 
-#[test]
-fn caches_share_one_budget_and_a_busy_one_takes_from_the_idle() {
-    let caches = within(5 << 20, async |backend| {
-        backend.set_max_memory(4 << 20);
-        let caches: Vec<_> =
-            (0..10).map(|n| backend.cache(&n.to_string(), Policy::ttl(MINUTE))).collect();
-        for cache in caches.iter().chain([&caches[9]; 20]) {
-            fill(cache, 0..300, 10_000).await;
+#[tokio::test]
+async fn large_values_that_are_evicted_are_freed_at_once() {
+    for (capacity, max_memory) in [(4 << 20, 1 << 30), (1 << 30, 5 << 20)] {
+        let (backend, value) = (Backend::for_tests(), Counted::default());
+        backend.set_max_memory(max_memory);
+        let cache = rows(&backend, "rows", 1 << 20, Policy::ttl(MINUTE).capacity(capacity));
+        fill(&cache, 0..40, &value).await;
+        falls_to(&value, 4);
+        assert_eq!(cache.stats().entries, 4);
+    }
+}
+
+#[tokio::test]
+async fn a_value_that_finds_no_room_may_use_its_cache_when_it_is_dropped() {
+    #[derive(Clone)]
+    struct Curious(
+        Cache<u64, Curious>,
+        #[expect(dead_code, reason = "it is only counted")] Counted,
+    );
+
+    impl Drop for Curious {
+        fn drop(&mut self) {
+            self.0.stats();
         }
-        caches
-    });
+    }
+
+    let policy = Policy::ttl(MINUTE).weigher(|_| 1 << 30);
+    let (cache, value) = (Backend::for_tests().local_cache("rows", policy), Counted::default());
+    let curious = Curious(cache.clone(), value.clone());
+    let runtime = tokio::runtime::Handle::current();
+    std::thread::spawn(move || runtime.block_on(cache.put(&0, curious)).unwrap());
+    falls_to(&value, 0);
+}
+
+#[tokio::test]
+async fn caches_share_one_budget_and_a_busy_one_takes_from_the_idle() {
+    let (backend, value) = (Backend::for_tests(), Counted::default());
+    backend.set_max_memory(4 << 20);
+    let caches: Vec<_> =
+        (0..10).map(|n| rows(&backend, &n.to_string(), 10_000, Policy::ttl(MINUTE))).collect();
+    for cache in caches.iter().chain([&caches[9]; 20]) {
+        fill(cache, 0..300, &value).await;
+    }
+    falls_to(&value, (5 << 20) / 10_000);
     assert!(caches.iter().map(|cache| cache.stats().bytes).sum::<u64>() <= 4 << 20);
     assert_eq!(caches[9].stats().entries, 300);
 }
 
-#[test]
-fn caches_without_a_handle_are_freed_once_they_are_empty() {
-    within(500_000, async |backend| {
-        for n in 0..1000 {
-            fill(&backend.cache(&n.to_string(), Policy::ttl(secs(1))), 0..1, 10).await;
-        }
-        tokio::time::sleep(secs(15)).await;
-    });
+#[tokio::test(start_paused = true)]
+async fn caches_without_a_handle_are_freed_once_they_are_empty() {
+    let (backend, held_by_cache) = (Backend::for_tests(), Counted::default());
+    for n in 0..1000 {
+        let held = held_by_cache.clone();
+        let policy = Policy::ttl(secs(1)).weigher(move |_| Arc::strong_count(&held));
+        fill(&backend.local_cache(&n.to_string(), policy), 0..1, &Counted::default()).await;
+    }
+    assert_eq!(Arc::strong_count(&held_by_cache), 1001);
+    tokio::time::sleep(secs(15)).await;
+    falls_to(&held_by_cache, 0);
 }
 
 #[test]

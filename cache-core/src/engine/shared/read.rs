@@ -63,7 +63,7 @@ impl Engine {
         let (guard, now) = (self.table.guard(), self.node.clock.now());
         let copy = self
             .table
-            .peek(&flight.key, &guard)
+            .find(flight.key.borrowed(), &guard)
             .filter(|copy| !ask.distrusts && copy.serves(flight.tagger))?;
         let until = deadline(copy.times(), ask)
             .min(copy.trusted_until(&self.node, self.settings().local_ttl).0);
@@ -73,8 +73,10 @@ impl Engine {
     /// The details of the node's copy, if it has one that Redis could confirm.
     pub(super) fn held(&self, flight: &FlightRef) -> Option<Arc<Details>> {
         let guard = self.table.guard();
-        let copy =
-            self.table.peek(&flight.key, &guard).filter(|copy| copy.serves(flight.tagger))?;
+        let copy = self
+            .table
+            .find(flight.key.borrowed(), &guard)
+            .filter(|copy| copy.serves(flight.tagger))?;
         copy.details.clone().filter(|details| details.id().is_some())
     }
 
@@ -242,7 +244,7 @@ impl Engine {
             copy.is_alive()
                 && copy.details.as_ref().is_some_and(|details| Arc::ptr_eq(details, held))
         };
-        let Some(copy) = self.table.peek(&flight.key, &guard).filter(is_held) else {
+        let Some(copy) = self.table.find(flight.key.borrowed(), &guard).filter(is_held) else {
             return Ok(Err(Unusable::Gone));
         };
         Ok(Ok(wanted_as.and_then(|source| self.hit_of(copy, source, self.node.clock.now()))))
@@ -251,7 +253,7 @@ impl Engine {
     /// Replaces or removes the key's copy, unless the flight is void.
     fn replace_copy(&self, flight: &FlightRef, new: Option<New<LocalCopy>>) {
         let guard = self.table.guard();
-        if new.is_none() && self.table.peek(&flight.key, &guard).is_none() {
+        if new.is_none() && self.table.find(flight.key.borrowed(), &guard).is_none() {
             return;
         }
         let mut state = self.state.lock();
@@ -260,7 +262,7 @@ impl Engine {
             Some(copy) => self.keep(&mut state, &flight.key, copy, self.node.clock.now(), &guard),
             None => self.drop_copy(&mut state, &flight.key, &guard),
         }
-        drop(state);
+        drop((state, guard));
         self.after_keeping();
     }
 
