@@ -9,6 +9,9 @@ mod workload;
 
 use std::time::{Duration, Instant};
 
+/// Each test holds this, since some measure the heap of the whole process.
+static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 const fn ms(n: u64) -> Duration {
     Duration::from_millis(n)
 }
@@ -26,6 +29,7 @@ fn setting(name: &str) -> Option<u64> {
 /// though not their timing.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn histories_under_faults_keep_the_promises() {
+    let _alone = ALONE.lock().await;
     let (started, length) =
         (Instant::now(), Duration::from_secs(setting("SOAK_SECONDS").unwrap_or(8)));
     let (mut operations, mut checked) = (0, check::Coverage::default());

@@ -1,10 +1,16 @@
 //! Memory stays flat. `SOAK_SCALE=100` makes the runs full-sized.
 
+use std::alloc::System;
+
 use cache_core::{Backend, Cache, Policy};
 use cache_tests::RedisServer;
 use futures::StreamExt;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
-use crate::{ms, setting};
+use crate::{ALONE, ms, setting};
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// Runs `step` for each number up to `SOAK_SCALE` hundredths of `full`, or for a few. After the first
 /// half, which fills every bound, the heap may grow by less than a byte for each step.
@@ -15,7 +21,7 @@ fn assert_flat(
     step: impl AsyncFn(&Backend, &Cache<u64, u64>, u64),
 ) {
     let steps = setting("SOAK_SCALE").map_or((full / 100).min(40_000), |scale| full / 100 * scale);
-    // Allocations are counted for each thread, and here every task runs on this one.
+    let _alone = ALONE.blocking_lock();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let (backend, _server) = match redis {
         None => (Backend::memory(), None),
@@ -28,7 +34,10 @@ fn assert_flat(
     let [first, second] = [0..steps / 2, steps / 2..steps].map(|numbers| {
         let work =
             futures::stream::iter(numbers).for_each_concurrent(32, |n| step(&backend, &cache, n));
-        allocation_counter::measure(|| runtime.block_on(work)).bytes_current
+        let region = Region::new(HEAP);
+        runtime.block_on(work);
+        let change = region.change();
+        change.bytes_allocated as i64 - change.bytes_deallocated as i64
     });
     println!(
         "{steps} {what}: the heap grew by {} KiB in the first half, and by {} KiB in the second",
