@@ -17,6 +17,9 @@ pub(crate) use sdd::Guard as ReadGuard;
 /// With this many bytes, the trash does not wait for the housekeeper.
 const FULL: u64 = 256 << 10;
 
+/// With this many, a writer does not wait for the threads for blocking work, which may all be busy.
+const OVERFLOWING: u64 = 32 << 20;
+
 /// How long to wait for a reader that is stuck. A runtime cannot shut down meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -42,7 +45,12 @@ impl Trash {
     /// Starts to free what it holds, unless that is under way.
     #[cold]
     pub(crate) fn empty(self: &Arc<Self>) {
-        if self.is_empty() || self.is_being_emptied.swap(true, SeqCst) {
+        if self.is_empty() {
+            return;
+        } else if self.is_being_emptied.swap(true, SeqCst) {
+            if self.bytes.load(SeqCst) >= OVERFLOWING {
+                free(self.take(), Duration::ZERO);
+            }
             return;
         }
         let turn = Turn(self.clone());

@@ -89,6 +89,31 @@ async fn large_values_that_are_evicted_are_freed_at_once() {
     }
 }
 
+#[test]
+fn evicted_values_are_freed_while_the_threads_for_blocking_work_are_busy() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .max_blocking_threads(1)
+        .build()
+        .unwrap();
+    let (_busy, ends) = mpsc::channel::<()>();
+    runtime.spawn_blocking(move || ends.recv());
+    runtime.block_on(async {
+        let policy = Policy::ttl(MINUTE).capacity(4 << 20);
+        let (cache, value) =
+            (rows(&Backend::for_tests(), "rows", 1 << 20, policy), Counted::default());
+        fill(&cache, 0..1000, &value).await;
+        // A reader in another test may hold things up for a moment.
+        for key in (1000..).step_by(100) {
+            if Arc::strong_count(&value) < 100 {
+                break;
+            }
+            assert!(key < 1_000_000, "{} copies are left", Arc::strong_count(&value));
+            fill(&cache, key..key + 100, &value).await;
+        }
+    });
+}
+
 #[tokio::test]
 async fn a_value_that_finds_no_room_may_use_its_cache_when_it_is_dropped() {
     #[derive(Clone)]
