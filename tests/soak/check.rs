@@ -169,7 +169,11 @@ impl<'a> Checker<'a> {
                         let has_lost_leases =
                             ends.map(|load| load.during.end).filter(is_within).count() >= 2
                                 || cancelled.copied().filter(is_within).count() >= 2;
+                        // Nobody joins a flight that heartbeats have long failed to vouch for. For
+                        // other values, the lease still keeps the loads apart.
+                        let is_unvouched = entry.0 == Kind::Local && from + LOCAL_TTL / 2 < to;
                         !(invalidated
+                            || is_unvouched
                             || failed
                             || has_lost_leases
                             || has_given_up(first.node)

@@ -71,6 +71,15 @@ on_redis! {
         assert_eq!(promptly(origin.read(&reader)).await, Ok(2));
     }
 
+    async fn a_load_of_a_local_value_is_not_joined_after_half_of_local_ttl_without_a_heartbeat(fleet) {
+        let (deaf, proxy) = fleet.proxied().await;
+        let (reader, origin) = (tagged(&deaf, true, Policy::ttl(MINUTE).local_ttl(ms(400))), Origin::new(1));
+        let _first = origin.held_read(&reader).await;
+        proxy.pause(Lane::Notices);
+        sleep(ms(220)).await;
+        assert_eq!((promptly(origin.read(&reader)).await, origin.loads()), (Ok(1), 2));
+    }
+
     async fn a_node_with_outdated_tokens_does_not_overwrite_a_newer_entry(fleet) {
         let (node, proxy) = fleet.proxied().await;
         let ([a], deaf) = (fleet.caches(Policy::ttl(MINUTE)).await, node.cache("rows", Policy::ttl(MINUTE)));
