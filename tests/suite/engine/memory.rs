@@ -83,7 +83,8 @@ async fn large_values_that_are_evicted_are_freed_at_once() {
         let (backend, value) = (Backend::for_tests(), Counted::default());
         backend.set_max_memory(max_memory);
         let cache = rows(&backend, "rows", 1 << 20, Policy::ttl(MINUTE).capacity(capacity));
-        fill(&cache, 0..40, &value).await;
+        // Too few for the trash to overflow, which would leave some to this thread's next calls.
+        fill(&cache, 0..20, &value).await;
         falls_to(&value, 4);
         assert_eq!(cache.stats().entries, 4);
     }
