@@ -170,14 +170,10 @@ async fn begin(bound: &Bound<Http>, request: &Parts, is_empty: bool) -> Option<(
         Search::default(),
     );
     let (caller, is_rfc) = (http.rules.caller(request, key.who), http.keeps == Keeps::Rfc);
-    let of_route = http.tags.of(key.path).into_iter().collect::<Option<_>>()?;
-    let tags = [
-        path_tags(key.path),
-        of_route,
-        http.own_tags(key.path, Some(key.who)),
-        http.rules.tags_of(request),
-    ]
-    .concat();
+    let mut tags = path_tags(key.path);
+    tags.extend(http.tags.of(key.path).into_iter().collect::<Option<Vec<_>>>()?);
+    tags.extend(http.own_tags(key.path, Some(key.who)));
+    tags.extend(http.rules.tags_of(request));
     // The origin's answer to these is not the whole response, or is not to be kept.
     let only_reads = !bound.may_lead(caller)
         || request.method == Method::HEAD

@@ -1,5 +1,6 @@
 //! A request's tags: one for its path, and those that its route lists.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use cache_core::Error;
@@ -9,9 +10,11 @@ use super::Http;
 use crate::web::Who;
 
 /// The usual spelling of a number or a UUID. Extractors read `007` and `+7` as 7.
-fn usual(text: &str) -> String {
-    if let Ok(uuid) = uuid::Uuid::try_parse(text) {
-        return uuid.hyphenated().to_string();
+fn usual(text: &str) -> Cow<'_, str> {
+    if !text.starts_with('0') && text.len() < 32 && text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return text.into();
+    } else if let Ok(uuid) = uuid::Uuid::try_parse(text) {
+        return uuid.hyphenated().to_string().into();
     }
     let number = text
         .parse::<i128>()
@@ -23,17 +26,16 @@ fn usual(text: &str) -> String {
             .filter(|n| *n == 0.0 || (1e-30..1e30).contains(&n.abs()))
             .map(|n| (n + 0.0).to_string())
     };
-    number.ok().or_else(decimal).unwrap_or_else(|| text.into())
+    number.ok().or_else(decimal).map_or(text.into(), Cow::Owned)
 }
 
 /// The tag of a path as it is given, and with its ids in their usual spelling if that is another.
 pub(crate) fn path_tags(path: &str) -> Vec<String> {
     let path = percent_decode_str(path).decode_utf8_lossy();
-    let mut tags = vec![
-        format!("path:{path}"),
-        format!("path:{}", path.split('/').map(usual).collect::<Vec<_>>().join("/")),
-    ];
-    tags.dedup();
+    let mut tags = vec![["path:", &path].concat()];
+    if path.split('/').any(|segment| usual(segment) != segment) {
+        tags.push(format!("path:{}", path.split('/').map(usual).collect::<Vec<_>>().join("/")));
+    }
     tags
 }
 
@@ -134,7 +136,7 @@ impl Tags {
         let spellings = |template: &String| {
             let (given, usual) = (
                 fill(template, value).ok(),
-                fill(template, |name| Some(usual(&value(name)?))).ok(),
+                fill(template, |name| Some(usual(&value(name)?).into_owned())).ok(),
             );
             [(usual != given).then_some(usual), Some(given)].into_iter().flatten()
         };

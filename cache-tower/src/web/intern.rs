@@ -20,19 +20,20 @@ const COMMON: [HeaderName; 6] = [
 
 /// A copy of a header's value. `None` if it is not a valid one.
 pub(super) fn stored_value(name: &HeaderName, value: &[u8]) -> Option<HeaderValue> {
-    static VALUES: LazyLock<papaya::HashSet<&'static str, foldhash::fast::RandomState>> =
-        LazyLock::new(Default::default);
+    static VALUES: LazyLock<
+        papaya::HashMap<&'static [u8], HeaderValue, foldhash::fast::RandomState>,
+    > = LazyLock::new(Default::default);
 
-    let copy = HeaderValue::from_bytes(value).ok()?;
-    let Some(text) =
-        copy.to_str().ok().filter(|text| text.len() <= MAX_LENGTH && COMMON.contains(name))
-    else {
-        return Some(copy);
-    };
-    let values = VALUES.pin();
-    if !values.contains(text) && values.len() < MAX_VALUES {
-        values.insert(text.to_owned().leak());
+    let values = (value.len() <= MAX_LENGTH && COMMON.contains(name)).then(|| VALUES.pin());
+    if let Some(interned) = values.as_ref().and_then(|values| values.get(value)) {
+        return Some(interned.clone());
     }
-    let interned = values.get(text).map(|text| HeaderValue::from_static(text));
-    Some(interned.unwrap_or(copy))
+    let copy = HeaderValue::from_bytes(value).ok()?;
+    match (values, copy.to_str()) {
+        (Some(values), Ok(text)) if values.len() < MAX_VALUES => {
+            let text: &'static str = text.to_owned().leak();
+            Some(values.get_or_insert(text.as_bytes(), HeaderValue::from_static(text)).clone())
+        }
+        _ => Some(copy),
+    }
 }

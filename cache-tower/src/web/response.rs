@@ -50,6 +50,8 @@ const NOT_REPLAYED: &[&str] = &[
 /// In the stored form, each extension passes as a header of this name.
 const EXTENSION: &str = "cache-tower-extension";
 
+const ZERO: HeaderValue = HeaderValue::from_static("0");
+
 /// An HTTP or gRPC response, as a policy's closures see it. Clones are cheap.
 #[derive(Clone)]
 pub struct CachedResponse(pub(crate) Arc<Kept>);
@@ -116,15 +118,22 @@ impl CachedResponse {
         freshness: Freshness,
         extensions: Vec<Bytes>,
     ) -> Self {
-        let (given, mut headers) =
-            (replayable(headers), HeaderMap::from_iter([(AGE, HeaderValue::from_static("0"))]));
-        headers.extend(given);
-        headers.append(CACHE_STATUS, LOCAL_HIT);
+        let mut kept = HeaderMap::try_with_capacity(headers.len() + 2).unwrap_or_default();
+        kept.insert(
+            AGE,
+            headers.get(AGE).and_then(|age| stored_value(&AGE, age.as_bytes())).unwrap_or(ZERO),
+        );
+        for (name, value) in replayable(headers).filter(|(name, _)| **name != AGE) {
+            kept.append(name, value);
+        }
+        kept.append(CACHE_STATUS, LOCAL_HIT);
         Self(Arc::new(Kept {
             status,
-            headers,
+            headers: kept,
             body,
-            trailers: trailers.map(replayable),
+            trailers: trailers.map(|trailers| {
+                replayable(trailers).map(|(name, value)| (name.clone(), value)).collect()
+            }),
             variant,
             freshness,
             extensions,
@@ -166,20 +175,17 @@ impl CachedResponse {
 }
 
 /// Copies the values, since they may be slices of a connection's whole buffer.
-fn replayable(headers: &HeaderMap) -> HeaderMap {
-    let is_hop_by_hop = |name: &str| {
-        list(headers, CONNECTION).any(|named| named.eq_ignore_ascii_case(name.as_bytes()))
+fn replayable(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, HeaderValue)> {
+    let hop_by_hop: Vec<_> = list(headers, CONNECTION).collect();
+    let is_replayed = move |name: &str| {
+        !NOT_REPLAYED.contains(&name)
+            && !hop_by_hop.iter().any(|named| named.eq_ignore_ascii_case(name.as_bytes()))
     };
-    let mut kept = HeaderMap::new();
-    for (name, value) in headers
-        .iter()
-        .filter(|(name, _)| !NOT_REPLAYED.contains(&name.as_str()) && !is_hop_by_hop(name.as_str()))
-    {
+    headers.iter().filter(move |(name, _)| is_replayed(name.as_str())).map(|(name, value)| {
         let mut copy = stored_value(name, value.as_bytes()).unwrap_or_else(|| value.clone());
         copy.set_sensitive(value.is_sensitive());
-        kept.append(name, copy);
-    }
-    kept
+        (name, copy)
+    })
 }
 
 /// The stored form. Its field names are part of the format.

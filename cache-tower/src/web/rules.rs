@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, HOST, SET_COOKIE};
+use http::header::{CONTENT_LENGTH, HOST, HeaderName, SET_COOKIE};
 use http::request::Parts;
 use http::{Extensions, HeaderMap, HeaderValue, Response};
 use serde::Serialize;
@@ -80,10 +80,13 @@ impl<P: Web, K> StrategyLayer<P, K> {
 /// Tags the response that is being loaded as its headers say.
 pub(crate) fn note_tags(response: &HeaderMap) {
     let keys = response
-        .get_all("surrogate-key")
+        .get_all(const { HeaderName::from_static("surrogate-key") })
         .iter()
         .flat_map(|keys| keys.as_bytes().split(u8::is_ascii_whitespace));
-    for tag in list(response, "cache-tag").chain(keys).filter(|tag| !tag.is_empty()) {
+    for tag in list(response, const { HeaderName::from_static("cache-tag") })
+        .chain(keys)
+        .filter(|tag| !tag.is_empty())
+    {
         cache_core::tag(String::from_utf8_lossy(tag));
     }
 }

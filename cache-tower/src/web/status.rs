@@ -63,9 +63,10 @@ where
             }
             return Ok(response);
         }
-        Served::Origin { output, kept: Kept::Yes, .. } => {
-            (output?, "cache-tower; fwd=miss; stored; detail=miss")
-        }
+        Served::Origin { output, kept: Kept::Yes, .. } => (
+            output?,
+            const { HeaderValue::from_static("cache-tower; fwd=miss; stored; detail=miss") },
+        ),
         Served::Origin { output, passed, kept } => {
             let mut response = output?;
             let status = not_stored(passed, response.extensions_mut().remove(), &kept);
@@ -74,10 +75,10 @@ where
         }
         Served::TimedOut(_) => (
             Refusal::Unavailable.response(is_grpc),
-            "cache-tower; fwd=miss; collapsed; detail=timeout",
+            HeaderValue::from_static("cache-tower; fwd=miss; collapsed; detail=timeout"),
         ),
     };
-    response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(status));
+    response.headers_mut().append(CACHE_STATUS, status);
     Ok(response)
 }
 
