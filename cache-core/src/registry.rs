@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::fleet::{Matches, Question};
 use crate::key::Key;
+use crate::local::ReadGuard;
 use crate::observe::{CacheReport, Counters, Size, SnapshotReport};
 use crate::policy::{Given, Settings, Tuning};
 use crate::{ConfigError, Error, Inspection};
@@ -105,6 +106,20 @@ impl Roster {
         self.caches.iter().filter_map(Weak::upgrade).collect()
     }
 
+    fn add(&mut self, cache: &Arc<dyn Managed>) {
+        let from_file = self.tunings.get(&**cache.name());
+        if let Some(Err(error)) = from_file.map(|tuning| cache.check(tuning)) {
+            tracing::error!(cache = &**cache.name(), %error, "its [caches] entry does not fit the code, and is ignored");
+        }
+        if from_file.is_some() || self.off.contains(&**cache.name()) {
+            self.tune(&**cache);
+        }
+        if self.caches.len() == self.caches.capacity() {
+            self.caches.retain(|cache| cache.strong_count() > 0);
+        }
+        self.caches.push(Arc::downgrade(cache));
+    }
+
     /// Gives a cache the config file's changes, if they fit it, and the operator's switch.
     pub(crate) fn tune(&self, cache: &dyn Managed) {
         let from_file = self.tunings.get(&**cache.name());
@@ -145,6 +160,13 @@ pub(crate) struct Registry {
     first_name: OnceLock<String>,
 }
 
+/// Changes what is behind one of the registry's locks. Tuning a cache removes its values, and the
+/// `Drop` of a cached value may make a cache, so none runs meanwhile.
+pub(crate) fn change<T, R>(locked: &Mutex<T>, change: impl FnOnce(&mut T) -> R) -> R {
+    let _reading = ReadGuard::new();
+    change(&mut locked.lock())
+}
+
 impl Registry {
     /// The cache of this name, which `make` builds if it is new.
     pub(crate) fn claim<T: Managed>(
@@ -155,36 +177,27 @@ impl Registry {
     ) -> Result<Arc<T>, ConfigError> {
         self.note_use(name);
         claimant.settings.validate()?;
-        let mut caches = self.caches.lock();
-        let Some(Named { claimant: owner, cache, .. }) = caches.get(name) else {
-            let cache = make();
-            caches.insert(name.into(), Named { claimant, cache: cache.clone(), calls: u64::MAX });
-            return Ok(cache);
-        };
-        // A function and its sibling each work out the policy, from expressions that may vary.
-        let same = owner.owner == claimant.owner
-            && (matches!(claimant.owner, Owner::Function(_)) || *owner == claimant);
-        (cache.clone() as Arc<dyn Any + Send + Sync>)
-            .downcast()
-            .ok()
-            .filter(|_| same)
-            .ok_or_else(|| ConfigError::NameTaken { name: name.into() })
+        change(&self.caches, |caches| {
+            let Some(Named { claimant: owner, cache, .. }) = caches.get(name) else {
+                let cache = make();
+                caches
+                    .insert(name.into(), Named { claimant, cache: cache.clone(), calls: u64::MAX });
+                return Ok(cache);
+            };
+            // A function and its sibling each work out the policy, from expressions that may vary.
+            let same = owner.owner == claimant.owner
+                && (matches!(claimant.owner, Owner::Function(_)) || *owner == claimant);
+            (cache.clone() as Arc<dyn Any + Send + Sync>)
+                .downcast()
+                .ok()
+                .filter(|_| same)
+                .ok_or_else(|| ConfigError::NameTaken { name: name.into() })
+        })
     }
 
     /// Notes a new cache, and tunes it.
     pub(crate) fn enlist<T: Managed>(&self, cache: Arc<T>) -> Arc<T> {
-        let mut roster = self.roster.lock();
-        let from_file = roster.tunings.get(&**cache.name());
-        if let Some(Err(error)) = from_file.map(|tuning| cache.check(tuning)) {
-            tracing::error!(cache = &**cache.name(), %error, "its [caches] entry does not fit the code, and is ignored");
-        }
-        if from_file.is_some() || roster.off.contains(&**cache.name()) {
-            roster.tune(&*cache);
-        }
-        if roster.caches.len() == roster.caches.capacity() {
-            roster.caches.retain(|cache| cache.strong_count() > 0);
-        }
-        roster.caches.push(Arc::downgrade(&cache) as Weak<T>);
+        change(&self.roster, |roster| roster.add(&(cache.clone() as _)));
         cache
     }
 

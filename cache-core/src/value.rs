@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::codec::{Boxed, Codec};
 use crate::engine::LocalCopy;
-use crate::local::{Table, Trash};
+use crate::local::{Sizes, Table, Trash};
 
 /// What any cached value must be.
 #[diagnostic::on_unimplemented(
@@ -52,7 +52,7 @@ pub struct Functions {
     /// Gives `None` for a value of another type.
     pub(crate) copy: fn(&dyn Any) -> Option<Erased>,
     pub(crate) is_none: fn(&dyn Any) -> bool,
-    pub(crate) new_table: fn(Arc<Trash>) -> Table<LocalCopy>,
+    pub(crate) new_table: fn(Arc<Trash>, Sizes) -> Table<LocalCopy>,
     size: usize,
     /// Whether a value may own more than its `size`.
     owns_more: bool,
@@ -79,6 +79,11 @@ impl Functions {
         }
 
         Self { codec: Some(Codec::new::<V>()), ..Self::local::<V>(is_none::<V>) }
+    }
+
+    /// Whether [`measure`](Self::measure) sees all that a value owns.
+    pub(crate) fn measures_all(&self) -> bool {
+        self.codec.is_some() || !self.owns_more
     }
 
     /// About how many bytes a value takes.

@@ -125,11 +125,17 @@ impl<S: ?Sized> Site<S> {
         S: Stores<T>,
     {
         // `read` is the whole hit, and is called in one place so that it is compiled once.
-        let scoped = if HAS_SCOPES.load(Relaxed) { bound_in_scope(self.id()) } else { None };
-        read(match &scoped {
-            Some(bound) => bound.as_deref()?.downcast_ref()?,
-            None => S::get(self.0.get()?)?,
-        })
+        let scoped;
+        read(
+            if HAS_SCOPES.load(Relaxed)
+                && let Some(bound) = bound_in_scope(self.id())
+            {
+                scoped = bound?;
+                scoped.downcast_ref()?
+            } else {
+                S::get(self.0.get()?)?
+            },
+        )
     }
 
     /// What the site is bound to. `make` runs once for each backend, short of a race.
@@ -152,6 +158,7 @@ impl<S: ?Sized> Site<S> {
 }
 
 /// `None` outside a scope.
+#[cold]
 fn bound_in_scope(site: usize) -> Option<Option<Bound>> {
     SCOPED.try_with(|backend| backend.0.sites.pin().get(&site).cloned()).ok()
 }

@@ -8,6 +8,7 @@ use super::{Backend, Builder};
 use crate::ConnectError;
 use crate::config::{Document, FileError, Table, tunings};
 use crate::redis::Topology;
+use crate::registry;
 
 /// Overrides the file's `redis`. Empty means no Redis.
 const URL_VARIABLE: &str = "CACHE_REDIS_URL";
@@ -70,19 +71,21 @@ impl Backend {
             .map(|(name, tuning, table)| (name, (tuning, table)))
             .collect();
         let max_memory = root.count("max_memory")?;
-        let mut roster = self.registry().roster.lock();
-        let caches = roster.live();
-        for cache in &caches {
-            if let Some((tuning, table)) = entries.get(&**cache.name()) {
-                cache.check(tuning).map_err(|error| table.blame(&error))?;
+        registry::change(&self.registry().roster, |roster| {
+            let caches = roster.live();
+            for cache in &caches {
+                if let Some((tuning, table)) = entries.get(&**cache.name()) {
+                    cache.check(tuning).map_err(|error| table.blame(&error))?;
+                }
             }
-        }
-        max_memory.into_iter().for_each(|bytes| self.set_max_memory(bytes));
-        roster.tunings = entries.into_iter().map(|(name, (tuning, _))| (name, tuning)).collect();
-        for cache in caches {
-            roster.tune(&*cache);
-        }
-        Ok(())
+            max_memory.into_iter().for_each(|bytes| self.set_max_memory(bytes));
+            roster.tunings =
+                entries.into_iter().map(|(name, (tuning, _))| (name, tuning)).collect();
+            for cache in caches {
+                roster.tune(&*cache);
+            }
+            Ok(())
+        })
     }
 }
 

@@ -18,7 +18,7 @@ use crate::key::Key;
 use crate::limit::{Ledgers, Limiter};
 use crate::rate::{RateReport, Rates};
 use crate::redis::Remote;
-use crate::registry::{Managed, Roster, reports_of};
+use crate::registry::{self, Managed, Roster, reports_of};
 
 /// Whether an admin router was made for the process's default backend, which may not exist yet.
 pub(super) static DEFAULT_SERVES_ADMIN: AtomicBool = AtomicBool::new(false);
@@ -147,8 +147,7 @@ impl Member {
 
     pub(super) fn apply_switches(&self) {
         // The switches are read under the lock, so that an older state cannot be applied last.
-        let mut roster = self.roster.lock();
-        roster.turn_off(self.fleet.switches.off());
+        registry::change(&self.roster, |roster| roster.turn_off(self.fleet.switches.off()));
     }
 
     async fn answer_search(self: Arc<Self>, remote: Arc<Remote>, id: Key) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::local_hash;
 use crate::local::{Item, Standing};
-use crate::node::{DeathCount, Group, Node, Proof, Tag, Witness};
+use crate::node::{DeathCounter, Group, Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
 use crate::value::{Erased, Value};
@@ -123,7 +123,7 @@ pub(crate) struct LocalCopy {
     tagger: u32,
     standing: Standing,
     /// The count of dead tags that it goes by, and what that was when `good_until` was last found to hold.
-    count: DeathCount,
+    count: DeathCounter,
     seen_deaths: AtomicU32,
     /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with
     /// details, [`is_fresh`](Self::is_fresh) sets it.
@@ -145,12 +145,15 @@ impl LocalCopy {
     /// The caller must check that it is not [spent](Self::is_spent) afterwards.
     #[inline]
     pub(super) fn new(Basis { cache, times, details }: Basis, node: &Node, group: Group) -> Self {
-        let tags = || details.iter().flat_map(|details| details.all_tags());
-        let count = match (tags().next().and_then(|tag| tag.name()), tags().nth(1)) {
-            (Some(name), None) => DeathCount::of_tag(name),
-            _ => DeathCount::of_group(group),
-        };
-        tags().chain([&cache]).for_each(|tag| tag.count_in(group, count));
+        let mut count = DeathCounter::of_group(group);
+        if let Some(details) = &details {
+            let mut tags = details.all_tags();
+            if let (Some(name), None) = (tags.next().and_then(|tag| tag.name()), tags.next()) {
+                count = DeathCounter::of_tag(name);
+            }
+            details.all_tags().for_each(|tag| tag.count_in(group, count));
+        }
+        cache.count_in(group, count);
         let good_until = AtomicInstant::new(if details.is_none() {
             times.fresh_until
         } else {
@@ -216,8 +219,8 @@ impl LocalCopy {
     #[inline(always)]
     pub(super) fn is_surely_fresh(&self, node: &Node, group: Group, trust: u64) -> bool {
         // Most copies go by their group's count, which can be read while the copy is still on its way.
-        let mut deaths = node.tags.deaths.get(DeathCount::of_group(group));
-        if self.count != DeathCount::of_group(group) {
+        let mut deaths = node.tags.deaths.get(DeathCounter::of_group(group));
+        if self.count != DeathCounter::of_group(group) {
             deaths = node.tags.deaths.get(self.count);
         }
         let trusted_until = Instant::from_nanos(node.hearing.heard_until().as_nanos() + trust);

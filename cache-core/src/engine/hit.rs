@@ -23,33 +23,29 @@ impl Engine {
         identify: Identify<'_>,
         tagger: u32,
     ) -> Option<V> {
-        // What is read before the guard is taken need not wait for that.
-        let word = OneWord::of(key, &self.seed)
-            .filter(|_| !self.identifies && Mode::current() == Mode::PLAIN);
-        let guard = ReadGuard::new();
-        let found = match word {
-            Some(OneWord { hash, word }) => {
-                self.find_typed(KeyRef { hash, words: &[word] }, tagger, &guard)
+        match OneWord::of(key, &self.seed) {
+            Some(OneWord { hash, word }) if !self.identifies && Mode::current() == Mode::PLAIN => {
+                self.find_typed(KeyRef { hash, words: &[word] }, tagger, &ReadGuard::new()).cloned()
             }
-            None => self.find_encoded(key, identify, tagger, &guard),
-        };
-        found.cloned()
+            _ => self.hit_encoded(key, identify, tagger),
+        }
     }
 
     #[inline(never)]
-    fn find_encoded<'g, V: Value, Q: Serialize + ?Sized>(
+    fn hit_encoded<V: Value, Q: Serialize + ?Sized>(
         &self,
         key: &Q,
         identify: Identify<'_>,
         tagger: u32,
-        guard: &'g ReadGuard,
-    ) -> Option<&'g V> {
+    ) -> Option<V> {
         let (mut short, mut long) = (Short::new(), None);
         let key = short.encode(key, self.identifies.then_some(identify), &self.seed, &mut long)?;
-        match Mode::current() {
-            Mode::PLAIN => self.find_typed(key, tagger, guard),
-            _ => self.find_any(key, tagger, guard)?.downcast_ref(),
-        }
+        let guard = ReadGuard::new();
+        let found = match Mode::current() {
+            Mode::PLAIN => self.find_typed(key, tagger, &guard),
+            _ => self.find_any(key, tagger, &guard)?.downcast_ref(),
+        };
+        found.cloned()
     }
 
     /// The short way, for a read outside any load. A debug build gains nothing from a copy of it for

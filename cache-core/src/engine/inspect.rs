@@ -11,7 +11,7 @@ use crate::clock::Instant;
 use crate::fleet::{Entry, Matches, Question};
 use crate::key::Key;
 use crate::local;
-use crate::node::{TagId, Target, Witness};
+use crate::node::{Target, Witness};
 use crate::{Error, Inspection, Loader, Tier};
 
 impl Engine {
@@ -27,14 +27,8 @@ impl Engine {
             let copy = self.table.at(&self.state.lock().order, &address, &guard).pop();
             let key = copy.map_or(address, |copy| copy.key());
             let mut call = Call::of(Ok(key));
-            for tag in copy
-                .and_then(|copy| copy.item.details.as_ref()?.tags.as_deref())
-                .unwrap_or_default()
-            {
-                if let Target::Tag(TagId::Named(name)) = &tag.target {
-                    call.tags.push(name.clone());
-                }
-            }
+            let tags = copy.and_then(|copy| copy.item.details.as_ref()?.tags.as_deref());
+            call.tags.extend(tags.into_iter().flatten().filter_map(|tag| tag.name().cloned()));
             (call, copy.is_some() || !self.has_tags.load(Relaxed))
         };
         self.describe_key(call, knows_tags).await

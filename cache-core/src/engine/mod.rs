@@ -53,7 +53,7 @@ pub use self::ticket::Ticket;
 use crate::clock::Instant;
 use crate::hub::Hub;
 use crate::key::Seed;
-use crate::local::{Order, Table};
+use crate::local::{Order, Sizes, Table};
 use crate::node::{Group, Node, Recent, Tag, TagId, Target, Topic};
 use crate::observe::{Count, Counters, LoadTimer};
 use crate::policy::{Recipe, Rules, Settings};
@@ -111,6 +111,8 @@ pub struct Engine {
     invalidated: Recent,
     refreshes: Arc<Semaphore>,
     load_timer: LoadTimer,
+    /// Whether the last read from Redis gave a value that takes a request of its own.
+    last_read_was_big: AtomicBool,
     /// Which problems have been logged, and whether any call has had tags.
     logged_unencodable: AtomicBool,
     logged_unshareable: AtomicBool,
@@ -172,8 +174,13 @@ impl Engine {
             sweep_at: Instant::NEVER,
             swept_deaths: 0,
         };
+        let sizes = if rules.has_weigher() || functions.measures_all() {
+            Sizes::Known
+        } else {
+            Sizes::Unknown
+        };
         let engine = Arc::new(Self {
-            table: (functions.new_table)(hub.budget.trash.clone()),
+            table: (functions.new_table)(hub.budget.trash.clone(), sizes),
             node: hub.node.clone(),
             group: hub.node.tags.deaths.next_group(),
             seed: Seed::of_process(),
@@ -195,6 +202,7 @@ impl Engine {
             invalidated: Recent::default(),
             refreshes: Arc::new(Semaphore::new(refresh::MAX_REFRESHES)),
             load_timer: LoadTimer::new(&name),
+            last_read_was_big: false.into(),
             logged_unencodable: false.into(),
             logged_unshareable: false.into(),
             has_tags: false.into(),

@@ -112,10 +112,7 @@ impl Check {
     fn is_explained(&self) -> bool {
         let (node, basis) = (&self.engine.node, &self.hit.basis);
         let mut tags = vec![&self.entry, &basis.cache];
-        if let Some(details) = &basis.details {
-            tags.extend(details.tags.as_deref().unwrap_or_default());
-            tags.extend(details.witnesses.iter().map(|witness| &witness.tag));
-        }
+        tags.extend(basis.details.iter().flat_map(|details| details.all_tags()));
         tags.iter().any(|tag| !tag.is_alive() || basis.times.born < node.doubt_until(&tag.target))
     }
 }

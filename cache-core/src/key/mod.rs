@@ -268,8 +268,13 @@ impl Key {
 
     #[inline]
     pub(crate) fn address_hash(&self) -> u64 {
+        #[inline(never)]
+        fn hash(address: &[u64]) -> u64 {
+            KeyRef::from_words(address).hash
+        }
+
         match split(self.words.as_slice()) {
-            (address, Some(_)) => KeyRef::from_words(address).hash,
+            (address, Some(_)) => hash(address),
             (_, None) => self.hash,
         }
     }

@@ -53,7 +53,7 @@ pub(crate) struct New<T> {
 impl<T> New<T> {
     /// Gives it up, while a lock is held under which the value's `Drop` must not run.
     pub(crate) fn discard(self, guard: &Guard<'_>) {
-        guard.discard(self.value, self.cost.bytes.into());
+        guard.discard(self.value, guard.bytes_of(self.cost));
     }
 }
 

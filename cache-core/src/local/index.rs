@@ -11,9 +11,9 @@ pub(super) const SHARDS: usize = 32;
 
 const MIN_SLOTS: usize = 16;
 
-/// The low byte of a slot's word is zero, or the tag of its entry's hash. The high byte counts the
+/// The low byte of a slot's word is zero, or the fingerprint of its entry's hash. The high byte counts the
 /// entries that have passed the slot, and stays at 255 once it gets there.
-const TAG: u16 = 0xff;
+const FINGERPRINT: u16 = 0xff;
 const PASSED_ONCE: u16 = 0x100;
 
 /// 32 bits of a key's hash, which is all that a link in the order has room for.
@@ -40,7 +40,7 @@ impl Hash {
 
     /// It takes the bits below those of the shard, which only a huge one needs for its slots.
     #[inline(always)]
-    fn tag(self) -> u8 {
+    fn fingerprint(self) -> u8 {
         (self.0 >> 19) as u8 | 1
     }
 }
@@ -56,47 +56,46 @@ pub(super) struct Index {
 #[repr(align(64))]
 struct Len(AtomicUsize);
 
-/// With more than half of its slots taken, a search would go far.
-fn slots_for(len: usize) -> usize {
-    (2 * len).next_power_of_two().max(MIN_SLOTS)
-}
-
 impl Index {
     /// An empty index with room for one more than `len` entries.
     pub(super) fn for_len(len: usize) -> Self {
-        Self { words: (0..slots_for(len + 1)).map(|_| 0.into()).collect(), len: Len(0.into()) }
+        let slots = (2 * (len + 1)).next_power_of_two().max(MIN_SLOTS);
+        Self { words: (0..slots).map(|_| 0.into()).collect(), len: Len(0.into()) }
     }
 
+    #[inline(always)]
     pub(super) fn slots(&self) -> usize {
         self.words.len()
     }
 
     pub(super) fn taken(&self) -> impl Iterator<Item = usize> {
-        (0..self.slots()).filter(|slot| self.words[*slot].load(Relaxed) & TAG != 0)
+        (0..self.slots()).filter(|slot| self.words[*slot].load(Relaxed) & FINGERPRINT != 0)
     }
 
+    /// With more than half of its slots taken, a search would go far.
+    #[inline]
     pub(super) fn is_full(&self) -> bool {
-        slots_for(self.len.0.load(Relaxed) + 1) > self.slots()
+        2 * self.len.0.load(Relaxed) >= self.slots()
     }
 
     pub(super) fn is_far_too_large(&self) -> bool {
-        8 * slots_for(self.len.0.load(Relaxed)) <= self.slots()
+        8 * MIN_SLOTS.max(2 * self.len.0.load(Relaxed)) <= self.slots()
     }
 
     /// Offers `look` each slot that may hold an entry with this hash, until it gives something.
     #[inline(always)]
     pub(super) fn search<R>(&self, hash: Hash, look: impl Fn(usize) -> Option<R>) -> Option<R> {
-        let mask = self.words.len().checked_sub(1)?;
-        let mut slot = hash.0 as usize & mask;
+        let first = hash.first_slot(self.slots());
+        let mut slot = first;
         loop {
-            let word = self.words[slot].load(Acquire);
-            if word as u8 == hash.tag()
+            let word = self.words.get(slot)?.load(Acquire);
+            if word as u8 == hash.fingerprint()
                 && let Some(found) = look(slot)
             {
                 return Some(found);
             }
-            slot = (slot + 1) & mask;
-            if word < PASSED_ONCE || slot == hash.0 as usize & mask {
+            slot = (slot + 1) & (self.slots() - 1);
+            if word < PASSED_ONCE || slot == first {
                 return None;
             }
         }
@@ -105,7 +104,7 @@ impl Index {
     /// The slots that an entry with this hash tries, in order and without end.
     fn path(&self, hash: Hash) -> impl Iterator<Item = (usize, &AtomicU16)> {
         let mask = self.words.len() - 1;
-        (hash.0 as usize..).map(move |at| (at & mask, &self.words[at & mask]))
+        (hash.first_slot(self.slots())..).map(move |at| (at & mask, &self.words[at & mask]))
     }
 
     /// Takes a slot for an entry. The index must not be [full](Self::is_full).
@@ -113,8 +112,8 @@ impl Index {
         self.len.0.store(self.len.0.load(Relaxed) + 1, Relaxed);
         for (slot, word) in self.path(hash) {
             let old = word.load(Relaxed);
-            if old & TAG == 0 {
-                word.store(old | u16::from(hash.tag()), Release);
+            if old & FINGERPRINT == 0 {
+                word.store(old | u16::from(hash.fingerprint()), Release);
                 return slot;
             }
             word.store(old.checked_add(PASSED_ONCE).unwrap_or(old), Release);
@@ -128,8 +127,8 @@ impl Index {
         for (slot, word) in self.path(hash) {
             let old = word.load(Relaxed);
             if slot == taken {
-                return word.store(old & !TAG, Release);
-            } else if old | TAG != u16::MAX {
+                return word.store(old & !FINGERPRINT, Release);
+            } else if old | FINGERPRINT != u16::MAX {
                 word.store(old - PASSED_ONCE, Release);
             }
         }

@@ -13,14 +13,11 @@ use super::entry::{Entry, Item, New, StoredKey};
 use super::index::{Hash, Index, SHARDS};
 use super::order::Place;
 use super::slots::{NewSlots, Slots, Typed};
-use super::trash::{Guard, ReadGuard};
+use super::trash::{Guard, HEAVY, ReadGuard};
 use crate::key::{Key, KeyRef};
 
 /// A shard grows in one go, so a map that outgrows this many slots is split to keep that short.
 const MAX_WHOLE: usize = 1 << 16;
-
-/// A thread may hold on to a few hundred entries that are smaller than this, after it has evicted them.
-const HEAVY: u32 = 4 << 10;
 
 /// Only one caller at a time may change it.
 pub(super) struct Map<T> {
@@ -54,11 +51,11 @@ impl<T: 'static> Found<'_, T> {
     /// Sees to it that the entry is freed, which `vacate` takes out of its slot.
     #[inline]
     fn let_go(&self, cause: Cause, guard: &Guard<'_>, vacate: impl FnOnce(&dyn Slots<T>)) {
-        let (slots, bytes) = (&*self.shard.slots, self.entry.cost.bytes);
+        let (slots, bytes) = (&*self.shard.slots, guard.bytes_of(self.entry.cost));
         let held = (cause == Cause::Other || bytes >= HEAVY).then(|| slots.hold(self.slot, guard));
         vacate(slots);
         if let Some(held) = held {
-            guard.discard(held, bytes.into());
+            guard.discard(held, bytes);
         }
     }
 }

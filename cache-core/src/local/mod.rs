@@ -25,7 +25,7 @@ use self::map::{Cause, Found, Map};
 pub(crate) use self::order::{Cost, Order};
 use self::order::{Place, Queue};
 use self::slots::Typed;
-pub(crate) use self::trash::{Guard, ReadGuard, Trash};
+pub(crate) use self::trash::{Guard, ReadGuard, Sizes, Trash};
 use crate::key::{Key, KeyRef, split};
 
 /// How many entries a sweep looks at before it lets other tasks run.
@@ -36,11 +36,12 @@ pub(crate) struct Table<T: Item> {
     /// One for each [`Width`] of key.
     maps: [Map<T>; 3],
     trash: Arc<Trash>,
+    sizes: Sizes,
 }
 
 impl<T: Item> Drop for Table<T> {
     fn drop(&mut self) {
-        let guard = Guard::new(&self.trash);
+        let guard = Guard::new(&self.trash, self.sizes);
         self.maps.iter_mut().for_each(|map| map.discard_all(&guard));
         drop(guard);
         // There may be no housekeeper any more.
@@ -49,15 +50,15 @@ impl<T: Item> Drop for Table<T> {
 }
 
 impl<T: Item> Table<T> {
-    pub(crate) fn new<V: Any + Send + Sync>(trash: Arc<Trash>) -> Self {
+    pub(crate) fn new<V: Any + Send + Sync>(trash: Arc<Trash>, sizes: Sizes) -> Self {
         let slots =
             [Typed::<T, V, Narrow>::NEW, Typed::<T, V, Medium>::NEW, Typed::<T, V, Large>::NEW];
-        Self { maps: slots.map(Map::new), trash }
+        Self { maps: slots.map(Map::new), trash, sizes }
     }
 
     #[inline]
     pub(crate) fn guard(&self) -> Guard<'_> {
-        Guard::new(&self.trash)
+        Guard::new(&self.trash, self.sizes)
     }
 
     /// The lookup of a hit, which knows the type of the value. It may miss an entry at the moment when
@@ -195,18 +196,29 @@ impl<T: Item> Table<T> {
     }
 
     /// A key that has earned a place in the main queue gets it back if it returns soon.
-    fn invalidate(&self, order: &mut Order, standing: &Standing, guard: &Guard<'_>) {
+    fn invalidate(&self, order: &mut Order, found: &Found<'_, T>, guard: &Guard<'_>) {
+        let standing = found.entry.standing();
         if standing.queue() == Queue::Main {
             order.add_ghost(order.hash(standing.place()));
         }
-        if let Some(found) = self.at_place(order, standing.place(), guard) {
-            self.delete(order, &found, Cause::Other, guard);
-        }
+        self.delete(order, found, Cause::Other, guard);
     }
 
     pub(crate) fn remove(&self, order: &mut Order, key: &Key, guard: &Guard<'_>) {
-        if let Some(entry) = self.find(key.borrowed(), guard) {
-            self.invalidate(order, entry.standing(), guard);
+        self.remove_if(order, key.borrowed(), |_| true, guard);
+    }
+
+    fn remove_if(
+        &self,
+        order: &mut Order,
+        key: KeyRef<'_>,
+        matches: impl Fn(&T) -> bool,
+        guard: &Guard<'_>,
+    ) {
+        if let Some(found) = self.map_for(key.words).by_key(key, guard)
+            && matches(&found.entry)
+        {
+            self.invalidate(order, &found, guard);
         }
     }
 
@@ -218,10 +230,10 @@ impl<T: Item> Table<T> {
         matches: impl Fn(&T) -> bool,
         guard: &Guard<'_>,
     ) {
-        for entry in self.at(order, address, guard) {
-            if matches(&entry) {
-                self.invalidate(order, entry.standing(), guard);
-            }
+        self.remove_if(order, address.borrowed(), &matches, guard);
+        // A removal may move the other entries, so each is looked up anew.
+        for entry in self.identified(order, address, guard).collect::<Vec<_>>() {
+            self.remove_if(order, KeyRef::from_words(entry.words), &matches, guard);
         }
     }
 
@@ -232,12 +244,21 @@ impl<T: Item> Table<T> {
         address: &Key,
         guard: &'g ReadGuard,
     ) -> smallvec::SmallVec<Entry<'g, T>, 1> {
-        let identified = order.identified.range((address.hash, 0)..=(address.hash, Place::MAX));
-        identified
+        self.identified(order, address, guard).chain(self.find(address.borrowed(), guard)).collect()
+    }
+
+    /// Those of them that have an identity.
+    fn identified<'g>(
+        &self,
+        order: &Order,
+        address: &Key,
+        guard: &'g ReadGuard,
+    ) -> impl Iterator<Item = Entry<'g, T>> {
+        order
+            .identified
+            .range((address.hash, 0)..=(address.hash, Place::MAX))
             .filter_map(|&(_, place)| Some(self.at_place(order, place, guard)?.entry))
-            .chain(self.find(address.borrowed(), guard))
             .filter(|entry| split(entry.words).0 == address.words.as_slice())
-            .collect()
     }
 
     /// Deletes the entries among these places that are `spent`.

@@ -22,7 +22,7 @@ struct Local(Table<Standing>, Order);
 
 impl Local {
     fn new(capacity: u64) -> Self {
-        Self(Table::new::<u64>(Arc::default()), Order::new(capacity))
+        Self(Table::new::<u64>(Arc::default(), Sizes::Known), Order::new(capacity))
     }
 
     fn get(&self, n: u64) -> Option<u64> {
@@ -121,7 +121,7 @@ fn an_index_finds_entries_that_all_want_one_slot() {
 #[test]
 fn a_reader_finds_what_stays_while_the_map_grows_splits_and_shrinks() {
     const STAYING: u64 = 64;
-    let table = Arc::new(Table::<Standing>::new::<u64>(Arc::default()));
+    let table = Arc::new(Table::<Standing>::new::<u64>(Arc::default(), Sizes::Known));
     let (key, searches) = (|n: u64| Key::encode(&n, None).unwrap(), Arc::new(AtomicU64::new(0)));
     let write = {
         let (table, searches) = (table.clone(), searches.clone());
@@ -159,7 +159,7 @@ fn a_reader_finds_what_stays_while_the_map_grows_splits_and_shrinks() {
 #[test]
 fn a_table_that_is_dropped_frees_its_values_once_nobody_is_reading() {
     explore(1, || {
-        let (table, value) = (Table::new::<Arc<u8>>(Arc::default()), Arc::new(7u8));
+        let (table, value) = (Table::new::<Arc<u8>>(Arc::default(), Sizes::Known), Arc::new(7u8));
         let new = New {
             item: Standing::default(),
             value: Box::new(value.clone()),

@@ -13,17 +13,24 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 /// Keeps every entry in the process from being freed. Taking one may run the `Drop` of cached values.
 pub(crate) use sdd::Guard as ReadGuard;
+use tokio::runtime::Handle;
+
+use super::Cost;
+
+/// A thread may hold on to a few hundred entries that are smaller than this, after it has evicted them.
+pub(super) const HEAVY: u64 = 4 << 10;
 
 /// With this many bytes, the trash does not wait for the housekeeper.
 const FULL: u64 = 256 << 10;
 
-/// With this many, a writer does not wait for the threads for blocking work, which may all be busy.
+/// With this many, it gets a thread of its own, since those for blocking work may all be busy.
 const OVERFLOWING: u64 = 32 << 20;
 
 /// How long to wait for a reader that is stuck. A runtime cannot shut down meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// What a backend's caches have removed. The housekeeper empties it each second.
+/// What a backend's caches have removed. The housekeeper empties it each second. Outside a runtime,
+/// the caller's thread does, and waits for no reader.
 #[derive(Default)]
 pub(crate) struct Trash {
     items: Mutex<Vec<Box<dyn Send>>>,
@@ -47,21 +54,24 @@ impl Trash {
     pub(crate) fn empty(self: &Arc<Self>) {
         if self.is_empty() {
             return;
-        } else if self.is_being_emptied.swap(true, SeqCst) {
-            if self.bytes.load(SeqCst) >= OVERFLOWING {
-                free(self.take(), Duration::ZERO);
-            }
-            return;
         }
-        let turn = Turn(self.clone());
-        in_background(move |patience| {
-            let trash = turn.0.clone();
-            free(trash.take(), patience);
-            drop(turn);
-            if !patience.is_zero() {
+        let Ok(runtime) = Handle::try_current() else { return free(self.take(), Duration::ZERO) };
+        if !self.is_being_emptied.swap(true, SeqCst) {
+            let turn = Turn(self.clone());
+            runtime.spawn_blocking(move || {
+                let trash = turn.0.clone();
+                free(trash.take(), PATIENCE);
+                drop(turn);
                 trash.empty_if_full();
-            }
-        });
+            });
+        } else if self.bytes.load(SeqCst) >= OVERFLOWING {
+            let items = self.take();
+            // If no thread can be started, the items are dropped here.
+            let _ = std::thread::Builder::new().name("cache-trash".into()).spawn(move || {
+                let _context = runtime.enter();
+                free(items, PATIENCE);
+            });
+        }
     }
 
     #[inline]
@@ -81,8 +91,10 @@ impl Trash {
 impl Drop for Trash {
     fn drop(&mut self) {
         let items = self.take();
-        if !items.is_empty() {
-            in_background(|patience| free(items, patience));
+        match Handle::try_current() {
+            _ if items.is_empty() => {}
+            Ok(runtime) => drop(runtime.spawn_blocking(|| free(items, PATIENCE))),
+            Err(_) => free(items, Duration::ZERO),
         }
     }
 }
@@ -93,15 +105,6 @@ struct Turn(Arc<Trash>);
 impl Drop for Turn {
     fn drop(&mut self) {
         self.0.is_being_emptied.store(false, SeqCst);
-    }
-}
-
-/// Runs `work` in a thread for blocking work, and tells it how long it may wait. Without a runtime,
-/// the caller's thread runs it, and must not wait.
-fn in_background(work: impl FnOnce(Duration) + Send + 'static) {
-    match tokio::runtime::Handle::try_current() {
-        Ok(runtime) => drop(runtime.spawn_blocking(|| work(PATIENCE))),
-        Err(_) => work(Duration::ZERO),
     }
 }
 
@@ -130,14 +133,32 @@ pub(crate) struct Guard<'a> {
     reading: ReadGuard,
     /// It is dropped second, since nothing is freed while this thread is reading.
     trash: EmptyIfFull<'a>,
+    sizes: Sizes,
+}
+
+/// Whether a table's entries take no more than they count as.
+#[derive(Clone, Copy)]
+pub(crate) enum Sizes {
+    Known,
+    /// Its values may own any amount of memory.
+    Unknown,
 }
 
 struct EmptyIfFull<'a>(&'a Arc<Trash>);
 
 impl<'a> Guard<'a> {
     #[inline]
-    pub(super) fn new(trash: &'a Arc<Trash>) -> Self {
-        Self { reading: ReadGuard::new(), trash: EmptyIfFull(trash) }
+    pub(super) fn new(trash: &'a Arc<Trash>, sizes: Sizes) -> Self {
+        Self { reading: ReadGuard::new(), trash: EmptyIfFull(trash), sizes }
+    }
+
+    /// What an entry counts as once it is removed.
+    #[inline]
+    pub(super) fn bytes_of(&self, cost: Cost) -> u64 {
+        match self.sizes {
+            Sizes::Known => cost.bytes.into(),
+            Sizes::Unknown => HEAVY.max(cost.bytes.into()),
+        }
     }
 
     /// Drops `item` later, outside any lock.

@@ -17,9 +17,9 @@ pub(crate) struct Group(u16);
 
 /// The count that a copy goes by.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct DeathCount(u16);
+pub(crate) struct DeathCounter(u16);
 
-impl DeathCount {
+impl DeathCounter {
     #[inline(always)]
     pub(crate) fn of_group(group: Group) -> Self {
         Self(group.0)
@@ -38,7 +38,7 @@ pub(super) struct Dependents(AtomicU64);
 
 impl Dependents {
     #[inline]
-    pub(super) fn add(&self, group: Group, count: DeathCount) {
+    pub(super) fn add(&self, group: Group, count: DeathCounter) {
         let bit = 1 << (usize::from(group.0) + if count.0 == group.0 { 0 } else { GROUPS });
         if self.0.load(SeqCst) & bit == 0 {
             self.0.fetch_or(bit, SeqCst);
@@ -71,7 +71,7 @@ impl Deaths {
 
     /// It wraps around. A copy that is dead is freed long before the count could be the same again.
     #[inline(always)]
-    pub(crate) fn get(&self, count: DeathCount) -> u32 {
+    pub(crate) fn get(&self, count: DeathCounter) -> u32 {
         self.counts[usize::from(count.0) % COUNTS].load(Acquire)
     }
 
@@ -88,7 +88,7 @@ impl Deaths {
         raise(ones(by_group | by_name).map(|group| &self.in_group[group]));
         match name {
             _ if by_name == 0 => {}
-            Some(name) => raise([&self.counts[usize::from(DeathCount::of_tag(name).0)]]),
+            Some(name) => raise([&self.counts[usize::from(DeathCounter::of_tag(name).0)]]),
             // It is a cache's tag, whose copies may go by any count.
             None => raise(&self.counts[GROUPS..]),
         }
@@ -126,9 +126,9 @@ mod tests {
             let (deaths, name) = (Deaths::new(), Key::of_text("user:7"));
             let (ours, other) = (deaths.next_group(), deaths.next_group());
             let counts = [
-                DeathCount::of_tag(&name),
-                DeathCount::of_group(ours),
-                DeathCount::of_group(other),
+                DeathCounter::of_tag(&name),
+                DeathCounter::of_group(ours),
+                DeathCounter::of_group(other),
             ];
             let after_death = |count, name| {
                 let dependents = Dependents::default();

@@ -18,7 +18,7 @@ use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
-pub(crate) use self::deaths::{DeathCount, Group};
+pub(crate) use self::deaths::{DeathCounter, Group};
 pub(crate) use self::event::{Event, Listener, News, TagId, Target, Topic};
 use self::hearing::Hearing;
 pub(crate) use self::pattern::Pattern;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 
-use super::deaths::{DeathCount, Deaths, Dependents, Group};
+use super::deaths::{DeathCounter, Deaths, Dependents, Group};
 use super::{TagId, Target};
 use crate::clock::Instant;
 use crate::key::Key;
@@ -82,7 +82,7 @@ impl Tag {
 
     /// Makes its death raise this count of a copy in this group, if it is found to be alive after this call.
     #[inline]
-    pub(crate) fn count_in(&self, group: Group, count: DeathCount) {
+    pub(crate) fn count_in(&self, group: Group, count: DeathCounter) {
         self.dependents.add(group, count);
     }
 

@@ -44,12 +44,16 @@ impl Rules {
         self.exact.is_some()
     }
 
+    pub(crate) fn has_weigher(&self) -> bool {
+        self.weigher.is_some()
+    }
+
     #[inline]
     pub(crate) fn weigh(&self, value: &dyn Any) -> Option<usize> {
         Some(self.weigher.as_ref()?(value)?.max(1))
     }
 
     pub(crate) fn capacity(&self, settings: &Settings) -> u64 {
-        settings.capacity.unwrap_or(if self.weigher.is_some() { 64 << 20 } else { 100_000 })
+        settings.capacity.unwrap_or(if self.has_weigher() { 64 << 20 } else { 100_000 })
     }
 }

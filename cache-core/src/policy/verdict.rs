@@ -6,6 +6,7 @@ use std::time::Duration;
 use cache_options::SHORTEST;
 
 use super::{Rules, Settings, Strategy};
+use crate::clock::nanos;
 
 /// How long a value lives, from the end of its load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,11 +62,11 @@ impl Rules {
         if let Some(lifetime) = &self.lifetime {
             longest = longest.min(lifetime(value)?);
         }
-        let cut = |full: Duration| {
-            Duration::from_nanos((full.as_nanos() as u64 as f64 * settings.jitter * luck) as u64)
-        };
+        let least = nanos(settings.floor()).max(nanos(SHORTEST));
         let shortened = |full: Duration| {
-            full.saturating_sub(cut(full)).max(settings.floor()).max(SHORTEST).min(full)
+            let full = nanos(full);
+            let cut = (full as f64 * settings.jitter * luck) as u64;
+            Duration::from_nanos(full.saturating_sub(cut).max(least).min(full))
         };
         let usable = shortened(longest);
         let fresh = settings.refresh_after.map_or(usable, |after| shortened(after).min(usable));

@@ -1,7 +1,11 @@
 //! Asks Redis for an entry or its lease, in one round trip.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
+
+use futures::future::maybe_done;
 
 use super::client::Request;
 use super::wire::{self, Action, Answer, LeaseField, Meta, Op, pack_stamp, parse_id, parse_time};
@@ -31,6 +35,8 @@ pub(crate) struct Query<'a> {
     pub(crate) take: Take,
     /// The id of the copy that this node has.
     pub(crate) have: Option<u64>,
+    /// Whether the value is likely to be too big for the script to carry.
+    pub(crate) expects_big: bool,
     pub(crate) history: &'a mut History,
 }
 
@@ -93,6 +99,13 @@ pub(crate) struct Stored {
     pub(crate) value: Option<Vec<u8>>,
 }
 
+impl Reply {
+    /// Whether it has brought a value that is too big for the script to carry.
+    pub(crate) fn has_big_value(&self) -> bool {
+        matches!(&self.entry, Some(Some(Stored { value: Some(value), .. })) if value.len() > wire::BIG)
+    }
+}
+
 impl Remote {
     pub(crate) async fn read(
         self: &Arc<Self>,
@@ -123,7 +136,18 @@ impl Remote {
         op.payload.clone_from(&history.rejected);
 
         let sent = self.node.clock.now();
-        let Answer { status, micros, fields } = match self.operate(op).await {
+        // Such a value is asked for at once, which saves a round trip if the script vouches for it.
+        let mut early = (query.expects_big && query.have.is_none() && !history.has_waited())
+            .then(|| Box::pin(maybe_done(self.read_big(address))));
+        let mut operation = pin!(self.operate(op));
+        let answer = poll_fn(|cx| {
+            let answer = operation.as_mut().poll(cx);
+            if let Some(early) = &mut early {
+                let _ = early.as_mut().poll(cx);
+            }
+            answer
+        });
+        let Answer { status, micros, fields } = match answer.await {
             Ok(answer) => answer,
             Err(error) => {
                 if let Some(lease) = lease.filter(|_| error.is_refusal()) {
@@ -165,11 +189,16 @@ impl Remote {
 
         let id = meta.as_deref().and_then(Meta::parse).map(|meta| meta.id);
         if value.is_none() && id.is_some() && id != query.have {
-            // A big value stays out of Lua, which would copy and hash it. It may have changed since.
-            let fields = ['m', 'b'].map(|field| format!("{field}{}", address.slot.name()));
-            let request = Request::command("HMGET").arg(&*address.redis_key).arg(&fields[..]);
-            let (current, big): (Option<Vec<u8>>, Option<Vec<u8>>) =
-                Box::pin(self.link.transfer(&request)).await?;
+            let mut found = None;
+            if let Some(mut early) = early {
+                early.as_mut().await;
+                found = early.as_mut().take_output().transpose()?.filter(|(its, _)| *its == meta);
+            }
+            let (current, big) = match found {
+                Some(found) => found,
+                None => Box::pin(self.read_big(address)).await?,
+            };
+            // It may have changed since the script ran.
             (meta, value) = (meta.filter(|meta| Some(meta) == current.as_ref()), big);
         }
         let stored = |meta: Meta| Stored {
@@ -201,5 +230,16 @@ impl Remote {
             }
         }
         Ok(reply)
+    }
+
+    /// A slot's meta and its big value, which stays out of Lua since that would copy and hash it.
+    async fn read_big(
+        &self,
+        address: &Address,
+    ) -> Result<(Option<Vec<u8>>, Option<Vec<u8>>), RedisError> {
+        let fields = ['m', 'b'].map(|field| format!("{field}{}", address.slot.name()));
+        self.link
+            .transfer(&Request::command("HMGET").arg(&*address.redis_key).arg(&fields[..]))
+            .await
     }
 }

@@ -83,11 +83,19 @@ async fn large_values_that_are_evicted_are_freed_at_once() {
         let (backend, value) = (Backend::for_tests(), Counted::default());
         backend.set_max_memory(max_memory);
         let cache = rows(&backend, "rows", 1 << 20, Policy::ttl(MINUTE).capacity(capacity));
-        // Too few for the trash to overflow, which would leave some to this thread's next calls.
-        fill(&cache, 0..20, &value).await;
+        fill(&cache, 0..100, &value).await;
         falls_to(&value, 4);
         assert_eq!(cache.stats().entries, 4);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn evicted_values_of_unknown_size_are_freed_in_an_idle_cache() {
+    let cache = Backend::for_tests().local_cache("rows", Policy::ttl(MINUTE).capacity(4));
+    let value = Counted::default();
+    fill(&cache, 0..20, &value).await;
+    tokio::time::sleep(secs(2)).await;
+    falls_to(&value, 4);
 }
 
 #[test]
@@ -104,14 +112,7 @@ fn evicted_values_are_freed_while_the_threads_for_blocking_work_are_busy() {
         let (cache, value) =
             (rows(&Backend::for_tests(), "rows", 1 << 20, policy), Counted::default());
         fill(&cache, 0..1000, &value).await;
-        // A reader in another test may hold things up for a moment.
-        for key in (1000..).step_by(100) {
-            if Arc::strong_count(&value) < 100 {
-                break;
-            }
-            assert!(key < 1_000_000, "{} copies are left", Arc::strong_count(&value));
-            fill(&cache, key..key + 100, &value).await;
-        }
+        falls_to(&value, 40);
     });
 }
 
@@ -203,4 +204,39 @@ fn the_work_for_a_batch_whose_loader_yields_grows_with_its_size() {
         .count_total
     };
     assert!(allocations(100_000) < 11 * allocations(10_000));
+}
+
+#[tokio::test]
+async fn a_value_may_make_a_cache_when_it_is_dropped_during_a_reload() {
+    #[derive(Clone)]
+    struct Maker(Backend, #[expect(dead_code, reason = "it is only counted")] Counted);
+
+    impl Drop for Maker {
+        fn drop(&mut self) {
+            self.0.local_cache::<u64, u64>("made", Policy::ttl(MINUTE));
+        }
+    }
+
+    let file = crate::config::File::new("");
+    let backend = Backend::builder().override_url("").from_file(file.path()).await.unwrap();
+    let tuned: Vec<_> =
+        (0..2000).map(|n| rows(&backend, &format!("c{n}"), 1, Policy::ttl(MINUTE))).collect();
+    file.write(
+        tuned
+            .iter()
+            .map(|cache| format!("[caches.{}]\nttl = \"1s\"\n", cache.name()))
+            .collect::<String>(),
+    );
+    let cache = backend.local_cache("rows", Policy::ttl(MINUTE).weigher(|_| 1).capacity(1));
+    let (value, runtime) = (Counted::default(), tokio::runtime::Handle::current());
+    let maker = Maker(backend.clone(), value.clone());
+    std::thread::spawn(move || {
+        // The second evicts the first, which this thread then frees during one of its next calls.
+        for key in 0..2 {
+            runtime.block_on(cache.put(&key, maker.clone())).unwrap();
+        }
+        backend.reload().unwrap();
+        drop((maker, tuned));
+    });
+    falls_to(&value, 1);
 }

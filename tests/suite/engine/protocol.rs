@@ -104,6 +104,22 @@ on_redis! {
         }
     }
 
+    async fn a_read_after_a_big_value_gets_its_own_value_or_the_turn_to_load(fleet) {
+        let [a, b] = fleet.caches::<2, String>(Policy::ttl(MINUTE)).await;
+        let value = |key: u64| key.to_string().repeat(if key % 3 == 2 { 1 } else { 1 << 17 });
+        for key in 0..7 {
+            a.put(&key, value(key)).await.unwrap();
+        }
+        // This one stays in Redis, but its stamp no longer counts.
+        let tagged = a.clone().tags(|_| ["old"]);
+        tagged.put(&7, value(0)).await.unwrap();
+        fleet.node().await.invalidate_tag("old").await.unwrap();
+        for key in [0, 1, 2, 3, 9, 4, 7, 5, 6] {
+            assert_eq!(b.get_or_load(&key, async || Ok::<_, ()>(value(key))).await, Ok(value(key)));
+        }
+        assert_eq!((b.stats().shared_hits, b.stats().loads), (7, 2));
+    }
+
     async fn an_abandoned_request_is_followed_by_a_release(fleet) {
         let (node, proxy) = fleet.proxied().await;
         let (cache, origin) = (node.cache("rows", Policy::ttl(MINUTE).lease(MINUTE)), Origin::new(1));

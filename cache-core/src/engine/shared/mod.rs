@@ -163,6 +163,7 @@ impl Engine {
             max_age: Duration::ZERO,
             take: Take::Nothing,
             have: self.held(flight).and_then(|details| details.id()),
+            expects_big: false,
             history: &mut History::default(),
         };
         let reply = remote.read(&address, query).await?;

@@ -1,6 +1,7 @@
 //! Brings the local tier up to date for one key, and asks for the right to load it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Ask, Ending, Finding, Grant, Session, stored_trust, times_of};
@@ -108,9 +109,13 @@ impl Engine {
                 max_age,
                 take: ask.take,
                 have: held.as_ref().and_then(|details| details.id()),
+                expects_big: self.last_read_was_big.load(Relaxed),
                 history: &mut session.history,
             };
             let reply = remote.read(&address, query).await?;
+            if self.last_read_was_big.load(Relaxed) != reply.has_big_value() {
+                self.last_read_was_big.store(reply.has_big_value(), Relaxed);
+            }
             if matches!(reply.status, Status::Outdated) {
                 reread = true;
                 continue;

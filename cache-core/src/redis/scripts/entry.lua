@@ -42,6 +42,9 @@ local function adopt(version)
   end
 end
 
+-- Hits come in runs, and so do misses. After a hit, the short way for a missing key is not tried.
+local last_was_found
+
 -- Takes: [p]eek, [l]ease, [s]hare the lease, or peek at [a]ny stamp.
 -- The payload is a meta that the caller has rejected, or ''.
 -- Fields, as far as there is anything to tell: mS, vS, eS, lS unless it was issued just now, oS, at, u.
@@ -49,7 +52,7 @@ local function read(head, start, rejected, version)
   local take, only_fresh, stamp_is_new, adopts, stamp, max_age, waiting_since, have, nonce, length, key_life =
     unpack('>c1BBBc16ddc8c8ds', head, start)
   local wants_lease = take == 'l' or take == 's'
-  if wants_lease and call('EXISTS', key) == 0 then
+  if wants_lease and not last_was_found and call('EXISTS', key) == 0 then
     -- The time is in the lease, so that a late copy of this request cannot revive a dead one.
     local written = try('HSET', key, L, pack('>c16c8dd', stamp, nonce, micros, now + length))
     if refused(written) then
@@ -59,8 +62,9 @@ local function read(head, start, rejected, version)
     return GRANTED, 0
   end
 
-  local fields, replaced = fetch('HMGET', M, V, E, L, O, 'at', 'u')
-  local meta, value, lease = fields[1] or (replaced and '?'), fields[2], fields[4]
+  local fields, replaced = fetch('HMGET', M, V, E)
+  local meta, value = fields[1] or (replaced and '?'), fields[2]
+  last_was_found = fields[1]
   if not meta and adopts == 1 then
     meta, value = adopt(version)
   end
@@ -85,7 +89,8 @@ local function read(head, start, rejected, version)
     end
   end
 
-  local live = false
+  local others = call('HMGET', key, L, O, 'at', 'u')
+  local lease, live = others[1], false
   if lease and #lease == LEASE_SIZE and now < unpack('>d', lease, LEASE_EXPIRY) then
     if stamp_is_new == 0 and unpack('>d', lease) > unpack('>d', stamp) then
       return OUTDATED, 0
@@ -97,14 +102,17 @@ local function read(head, start, rejected, version)
     status = live and BUSY or MISSING
   elseif not live then
     written = try('HSET', key, L, pack('>c16c8dd', stamp, nonce, micros, now + length))
-    outlive(key_life)
+    -- Redis takes this even when it is out of memory, and would then let the rest of the call write too.
+    if not refused(written) then
+      outlive(key_life)
+    end
   elseif sub(live, ID_START, ID_END) ~= nonce then
     status, written = take == 's' and SHARED or BUSY, try('HSET', key, W, '1')
   end
   if refused(written) then
     return FAILED, 1, written.err
   end
-  return status, 7, meta, value, fields[3], live, fields[5], fields[6], fields[7]
+  return status, 7, meta, value, fields[3], live, others[2], others[3], others[4]
 end
 
 -- Removes the slots that hold neither a value nor a lease any more. A key that many identities
