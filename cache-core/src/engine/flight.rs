@@ -210,6 +210,31 @@ impl Engine {
         if let Some(earlier) = state.flights.current(key) {
             earlier.is_void = true;
         }
+        self.add_flight(state, key, call, start)
+    }
+
+    /// Starts a flight beside the key's own. Its result is the caller's alone.
+    pub(super) fn start_void_flight(
+        self: &Arc<Self>,
+        state: &mut State,
+        key: &Key,
+        call: &Call,
+        now: Instant,
+    ) -> Lead {
+        let lead =
+            self.add_flight(state, key, call, Start { now, is_refresh: false, failure_streak: 0 });
+        state.flights.get(&lead.flight).into_iter().for_each(|flight| flight.is_void = true);
+        lead
+    }
+
+    #[inline]
+    fn add_flight(
+        self: &Arc<Self>,
+        state: &mut State,
+        key: &Key,
+        call: &Call,
+        start: Start,
+    ) -> Lead {
         let (id, tags, address_hash) =
             (state.flights.next_id, self.named_tags(call), key.address_hash());
         state.flights.next_id += 1;

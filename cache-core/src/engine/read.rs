@@ -49,6 +49,9 @@ pub(super) enum Next {
     Done(Step),
     Lead(Lead, Take),
     Join(Joined),
+    /// The caller is a part of the key's own load, so it cannot wait for that. What is made from its
+    /// result must still follow the key.
+    LoadInside(Lead),
     Retry,
     LoadAloneAt(Instant, &'static str),
     /// It would have to wait for another's load, and may not.
@@ -229,6 +232,10 @@ impl Reader {
                 Next::Retry => self.look(engine),
                 Next::Lead(lead, take) => self.lead(engine, lead, take).await,
                 Next::Join(joined) => Box::pin(self.wait(engine, joined)).await,
+                Next::LoadInside(lead) => {
+                    let grant = Box::pin(engine.grant_without_lease(&lead.flight)).await;
+                    Next::Done(Step::Load(Ticket::after_asking(lead, grant, self.waiter.began)))
+                }
                 Next::LoadAloneAt(at, reason) => {
                     engine.node.clock.sleep_until(at).await;
                     self.load_alone(engine, reason)
@@ -293,8 +300,14 @@ impl Reader {
             let cache = engine.cache_tag(&mut state);
             if let Some(flight) = state.flights.current(&self.key) {
                 if context::is_inside((Arc::as_ptr(engine).addr(), flight.load)) {
+                    if !self.call.store {
+                        drop(state);
+                        return self.load_alone(engine, "recursive");
+                    }
                     self.reason = "recursive";
-                    return Next::Done(Step::Load(Ticket::bypass(engine)));
+                    return Next::LoadInside(
+                        engine.start_void_flight(&mut state, &self.key, &self.call, now),
+                    );
                 }
                 let waiters =
                     flight.waiters.get_or_insert_with(|| Waiters::new(self.waiter.began)).clone();

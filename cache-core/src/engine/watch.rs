@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Engine;
 use super::copy::{Basis, Trust};
+use super::{Engine, Hit};
 use crate::clock::Instant;
 use crate::context::{self, Collector, Deadlines, Mode, Read};
 use crate::key::Key;
@@ -25,6 +25,28 @@ impl Engine {
         }
         let entry = self.node.tags.get(&Target::Entry(self.name.clone(), key.address()));
         Some(Box::new(Watch { collector: context::collector()?, entry }))
+    }
+
+    /// Makes the load that is running depend on all that `expired` did. It is for a loader that gives
+    /// that value again on the origin's word, and so does not repeat its reads.
+    pub fn inherit_dependencies<V>(&self, expired: &Hit<V>) {
+        let details =
+            expired.basis.details.as_ref().filter(|details| !details.witnesses.is_empty());
+        let Some((details, collector)) =
+            details.and_then(|details| Some((details, context::collector()?)))
+        else {
+            return;
+        };
+        let mut reads = collector.lock();
+        reads.add_read(&Read {
+            cache: &self.name,
+            deadlines: Deadlines::NONE,
+            checked: details.checked.get(),
+            is_unchecked: matches!(details.trust, Trust::Unchecked),
+        });
+        for witness in &details.witnesses {
+            reads.add_witness(witness.clone(), &self.node);
+        }
     }
 }
 

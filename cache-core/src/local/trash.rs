@@ -29,8 +29,7 @@ const OVERFLOWING: u64 = 32 << 20;
 /// How long to wait for a reader that is stuck. A runtime cannot shut down meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// What a backend's caches have removed. The housekeeper empties it each second. Outside a runtime,
-/// the caller's thread does, and waits for no reader.
+/// What a backend's caches have removed. The housekeeper empties it each second.
 #[derive(Default)]
 pub(crate) struct Trash {
     items: Mutex<Vec<Box<dyn Send>>>,
@@ -55,22 +54,17 @@ impl Trash {
         if self.is_empty() {
             return;
         }
-        let Ok(runtime) = Handle::try_current() else { return free(self.take(), Duration::ZERO) };
         if !self.is_being_emptied.swap(true, SeqCst) {
             let turn = Turn(self.clone());
-            runtime.spawn_blocking(move || {
+            in_background(move || {
                 let trash = turn.0.clone();
-                free(trash.take(), PATIENCE);
+                free(trash.take());
                 drop(turn);
                 trash.empty_if_full();
             });
         } else if self.bytes.load(SeqCst) >= OVERFLOWING {
             let items = self.take();
-            // If no thread can be started, the items are dropped here.
-            let _ = std::thread::Builder::new().name("cache-trash".into()).spawn(move || {
-                let _context = runtime.enter();
-                free(items, PATIENCE);
-            });
+            in_new_thread(|| free(items));
         }
     }
 
@@ -91,10 +85,8 @@ impl Trash {
 impl Drop for Trash {
     fn drop(&mut self) {
         let items = self.take();
-        match Handle::try_current() {
-            _ if items.is_empty() => {}
-            Ok(runtime) => drop(runtime.spawn_blocking(|| free(items, PATIENCE))),
-            Err(_) => free(items, Duration::ZERO),
+        if !items.is_empty() {
+            in_background(|| free(items));
         }
     }
 }
@@ -108,8 +100,25 @@ impl Drop for Turn {
     }
 }
 
+fn in_background(work: impl FnOnce() + Send + 'static) {
+    match Handle::try_current() {
+        Ok(runtime) => drop(runtime.spawn_blocking(work)),
+        Err(_) => in_new_thread(work),
+    }
+}
+
+/// If no thread can be started, `work` is dropped.
+fn in_new_thread(work: impl FnOnce() + Send + 'static) {
+    let runtime = Handle::try_current();
+    let _ = std::thread::Builder::new().name("cache-trash".into()).spawn(move || {
+        // A value's `Drop` may need the runtime.
+        let _context = runtime.as_ref().map(Handle::enter);
+        work();
+    });
+}
+
 /// Lets go of `items`, and stays until their readers are done and they have been freed.
-fn free(items: Vec<Box<dyn Send>>, patience: Duration) {
+fn free(items: Vec<Box<dyn Send>>) {
     /// Each try can wait out one generation of readers, and an entry must outlast a few.
     const TRIES: usize = 32;
     drop(items);
@@ -122,7 +131,7 @@ fn free(items: Vec<Box<dyn Send>>, patience: Duration) {
         !has_garbage
     };
     let began = Instant::now();
-    while !(0..TRIES).any(is_done) && began.elapsed() < patience {
+    while !(0..TRIES).any(is_done) && began.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_micros(200));
     }
 }

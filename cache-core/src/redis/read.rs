@@ -55,6 +55,10 @@ impl History {
         self.waiting_since > 0
     }
 
+    fn is_empty(&self) -> bool {
+        !self.has_waited() && self.rejected.is_empty()
+    }
+
     /// Makes later reads pass over the entry that the last one gave.
     pub(crate) fn reject_last(&mut self) {
         self.rejected = std::mem::take(&mut self.last_meta);
@@ -137,7 +141,7 @@ impl Remote {
 
         let sent = self.node.clock.now();
         // Such a value is asked for at once, which saves a round trip if the script vouches for it.
-        let mut early = (query.expects_big && query.have.is_none() && !history.has_waited())
+        let mut early = (query.expects_big && query.have.is_none() && history.is_empty())
             .then(|| Box::pin(maybe_done(self.read_big(address))));
         let mut operation = pin!(self.operate(op));
         let answer = poll_fn(|cx| {

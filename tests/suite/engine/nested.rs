@@ -51,6 +51,28 @@ async fn two(fleet: &Fleet, origin: &Origin) -> ([Backend; 2], [Stack; 2]) {
 }
 
 on_both! {
+    async fn a_value_follows_a_key_that_it_read_while_their_batch_was_loading(fleet) {
+        let (origin, nodes) = (Origin::new(1), [fleet.node().await, fleet.node().await]);
+        let caches = nodes.each_ref().map(|node| (node.cache("staff", Policy::ttl(MINUTE)), node.cache("boss", Policy::ttl(MINUTE))));
+        type Caches = (Cache<u64, Option<u64>>, Cache<u64, u64>);
+        // The row of 2 is in the origin, and that of 1 is made from it by way of another cache.
+        let boss = async |(staff, boss): &Caches| {
+            boss.get_or_load(&1, async || Ok(staff.get_or_load(&2, async || origin.clone().load().await.map(Some)).await?.unwrap())).await
+        };
+        let both = async |caches: &Caches| {
+            let load = |ids: Vec<u64>| async move {
+                let row: Loaded = boss(caches).await;
+                row.map(|row| ids.into_iter().map(|id| (id, row)).collect::<HashMap<_, _>>())
+            };
+            caches.0.get_many_or_load(&[1, 2], load).await.unwrap()[&1]
+        };
+        assert_eq!([both(&caches[0]).await, both(&caches[0]).await, both(&caches[1]).await, origin.loads() as u64], [1; 4]);
+        origin.set(2);
+        caches[0].0.invalidate(&2).await.unwrap();
+        assert_eq!((boss(&caches[0]).await, both(&caches[0]).await), (Ok(2), 2));
+        eventually(async || both(&caches[1]).await == 2).await;
+    }
+
     async fn every_kind_of_invalidation_reaches_what_was_made_from_it(fleet) {
         let origin = Origin::new(0);
         let (nodes, [a, b]) = two(fleet, &origin).await;

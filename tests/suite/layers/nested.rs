@@ -28,6 +28,23 @@ on_both! {
         assert!(status.contains("reason=dependency; cause=\"suite::layers::nested::stock\""), "{status}");
     }
 
+    async fn a_response_keeps_its_dependencies_through_a_304(fleet) {
+        let (db, nodes) = (Origin::new(6000), [fleet.node().await, fleet.node().await]);
+        let origin = db.clone();
+        let handler = any(async move |request: http::HeaderMap| match request.contains_key("if-none-match") {
+            true => (http::StatusCode::NOT_MODIFIED, [("cache-control", "max-age=60")]).into_response(),
+            false => ([("cache-control", "no-cache"), ("etag", "\"a\"")], stock(origin).await.to_string()).into_response(),
+        });
+        let site = Site::of(handler.layer(CacheLayer::by_headers(Audience::Public).backend(nodes[0].clone()))).await;
+        for outcome in ["miss", "miss", "local_hit"] {
+            let reply = site.get("/").await;
+            assert_eq!((reply.text().as_str(), reply.outcome()), ("6000", outcome));
+        }
+        db.set(7000);
+        nodes[1].scope(async { stock_cache().invalidate().await.unwrap() }).await;
+        eventually(async || site.text("/", &[]).await == "7000").await;
+    }
+
     async fn headers_of_the_response_and_the_request_itself_give_tags(fleet) {
         let node = fleet.node().await;
         let layer = public().tags_from(|request| request.uri.query().map(str::to_owned)).backend(node.clone());

@@ -139,6 +139,12 @@ impl Engine {
         Ok(Box::new(Grant { lease: None, stamp: own.and(tags), own_token: own.sum }))
     }
 
+    /// For a load whose result stays out of Redis, as a `local` value does.
+    pub(super) async fn grant_without_lease(&self, flight: &FlightRef) -> Option<Box<Grant>> {
+        let grant = self.local_grant(self.remote_for(flight)?, flight, false).await;
+        grant.inspect_err(|error| self.note_redis_error(error)).ok()
+    }
+
     /// Looks at the entry without taking or keeping anything. Without `knows_tags`, any stamp will do.
     pub(super) async fn sight(
         &self,
