@@ -254,7 +254,7 @@ where
     ) -> (Result<S::Response, S::Error>, Loaded<S::Response>) {
         let output = self.0.oneshot(self.1).await;
         let loaded = match &output {
-            Ok(_) if turn.is_uncached => Loaded::Ignored,
+            Ok(_) if turn.is_uncached => Loaded::Withheld,
             Ok(response) => Loaded::Value(response.clone()),
             Err(_) => Loaded::Failed,
         };

@@ -1,11 +1,13 @@
 //! What one load has read from other caches, and so what its value depends on.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use crate::clock::Instant;
 use crate::key::{Key, Prehashed};
-use crate::node::{Node, Witness};
+use crate::node::{Caveats, Node, Proof, Witness};
 
 /// Past this many entries and tags, a value depends on whole caches instead, and stays in its
 /// process. So the work for each load is bounded, and memoised recursion stays linear.
@@ -34,17 +36,18 @@ impl Deadlines {
 pub(crate) struct Read<'a> {
     pub(crate) cache: &'a Arc<str>,
     pub(crate) deadlines: Deadlines,
-    /// When Redis last confirmed the value.
+    /// The latest time at which the value is known to have been current.
     pub(crate) checked: Instant,
     /// Whether it was loaded without Redis, so that it must be loaded again after `local_ttl`.
     pub(crate) is_unchecked: bool,
+    pub(crate) caveats: Caveats,
 }
 
 #[derive(Clone)]
 pub(crate) struct Reads {
     pub(crate) witnesses: Vec<Witness>,
-    /// The addresses of their tags.
-    known: HashSet<usize, foldhash::fast::RandomState>,
+    /// Their proofs, by the addresses of their tags.
+    known: HashMap<usize, SmallVec<Option<Proof>, 1>, foldhash::fast::RandomState>,
     /// How many of them are entries and named tags.
     narrow: usize,
     /// Whether they have given way to whole caches.
@@ -58,13 +61,14 @@ pub(crate) struct Reads {
     pub(crate) declined_by: Option<Arc<str>>,
     pub(crate) checked: Instant,
     pub(crate) is_unchecked: bool,
+    pub(crate) caveats: Caveats,
 }
 
 impl Default for Reads {
     fn default() -> Self {
         Self {
             witnesses: Vec::new(),
-            known: HashSet::default(),
+            known: HashMap::default(),
             narrow: 0,
             is_wide: false,
             late_tags: HashSet::default(),
@@ -73,6 +77,7 @@ impl Default for Reads {
             declined_by: None,
             checked: Instant::NEVER,
             is_unchecked: false,
+            caveats: Caveats::NONE,
         }
     }
 }
@@ -85,9 +90,11 @@ impl Reads {
         self.deadlines = self.deadlines.min(read.deadlines);
         self.checked = self.checked.min(read.checked);
         self.is_unchecked |= read.is_unchecked;
+        self.caveats = self.caveats.and(read.caveats);
     }
 
-    /// Of two witnesses of one thing, the first stays: if they differ, it is the one that is wrong.
+    /// Two witnesses of one thing both stay if their proofs differ. Either may be the outdated one,
+    /// on a node that has yet to hear of an invalidation.
     pub(crate) fn add_witness(&mut self, witness: Witness, node: &Node) {
         let wide = witness.tag.target.widened();
         let is_wide = wide.as_ref() == Some(&witness.tag.target);
@@ -108,7 +115,9 @@ impl Reads {
             }
             None => witness,
         };
-        if self.known.insert(Arc::as_ptr(&witness.tag).addr()) {
+        let proofs = self.known.entry(Arc::as_ptr(&witness.tag).addr()).or_default();
+        if !proofs.contains(&witness.proof) {
+            proofs.push(witness.proof.clone());
             self.witnesses.push(witness);
         }
     }
@@ -122,7 +131,8 @@ impl Reads {
         }
     }
 
-    fn has(&self, witness: &Witness) -> bool {
-        self.known.contains(&Arc::as_ptr(&witness.tag).addr())
+    /// Whether it has a witness of the same thing.
+    pub(crate) fn has(&self, witness: &Witness) -> bool {
+        self.known.contains_key(&Arc::as_ptr(&witness.tag).addr())
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::local_hash;
 use crate::local::{Item, Standing};
-use crate::node::{DeathCounter, Group, Node, Proof, Tag, Witness};
+use crate::node::{Caveats, DeathCounter, Group, Node, Proof, Tag, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
 use crate::value::{Erased, Value};
@@ -58,6 +58,7 @@ pub(super) struct Details {
     pub(super) tagger: u32,
     pub(super) tags: Tags,
     pub(super) witnesses: Vec<Witness>,
+    pub(super) caveats: Caveats,
     pub(super) trust: Trust,
     /// When it was last known to be current.
     pub(super) checked: AtomicInstant,
@@ -79,9 +80,16 @@ impl Details {
         self.witnesses.iter().all(|witness| witness.tag.is_alive())
     }
 
+    /// Whether it may lose its trust before [`least_trust`] says.
+    fn has_less_trust(&self) -> bool {
+        matches!(self.trust, Trust::Unchecked) || self.caveats.local_ttl().is_some()
+    }
+
     /// Until when it may be served without Redis, and whether it has been heard of without a gap. After
     /// a gap it is served only if Redis cannot be asked.
     pub(super) fn trusted_until(&self, node: &Node, local_ttl: Duration) -> (Instant, bool) {
+        let local_ttl =
+            self.caveats.local_ttl().map_or(local_ttl, |inherited| inherited.min(local_ttl));
         let checked = self.checked.get();
         let (heard_until, is_unbroken) = match self.trust {
             Trust::Alone => return (Instant::NEVER, true),
@@ -237,7 +245,7 @@ impl LocalCopy {
         let deadline = until.min(trusted_until);
         let is_in_time = deadline.is_surely_ahead() || node.clock.now() < deadline;
         let is_fresh = is_unbroken && is_in_time && self.is_alive();
-        if self.details.as_ref().is_some_and(|details| matches!(details.trust, Trust::Unchecked)) {
+        if self.details.as_ref().is_some_and(|details| details.has_less_trust()) {
             until = until.min(trusted_until);
         }
         // The tags of another backend die without this node's count going up.

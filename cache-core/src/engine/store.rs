@@ -15,7 +15,7 @@ use crate::clock::{AtomicInstant, Instant};
 use crate::codec::{Unshareable, with_witnesses};
 use crate::context::{Deadlines, Reads};
 use crate::key::Key;
-use crate::node::{Proof, TAG_MEMORY, Tag, TagId, Target, Witness};
+use crate::node::{Caveats, Proof, TAG_MEMORY, Tag, TagId, Target, Witness};
 use crate::observe::Count;
 use crate::policy::Lifetime;
 use crate::value::Erased;
@@ -50,6 +50,7 @@ pub(super) struct Draft {
     /// Whether it is subject to `hold_off`, as a `put` is not.
     is_loaded: bool,
     is_held_off: bool,
+    caveats: Caveats,
     /// What its load read, unless that was nothing.
     reads: Option<Box<Reads>>,
     watch: Option<Box<Watch>>,
@@ -60,7 +61,7 @@ impl Draft {
     pub(super) fn new(
         engine: &Engine,
         value: &dyn Any,
-        life: Lifetime,
+        mut life: Lifetime,
         now: Instant,
         mut reads: Option<Box<Reads>>,
     ) -> Option<Self> {
@@ -77,6 +78,12 @@ impl Draft {
             return None;
         }
         let limit = reads.as_ref().map_or(Deadlines::NONE, |reads| reads.deadlines);
+        let caveats = reads
+            .as_ref()
+            .map_or(Caveats::NONE, |reads| reads.caveats.beyond(engine.settings().local_ttl));
+        if caveats.is_in_doubt {
+            life.if_error = Duration::ZERO;
+        }
         let value = (engine.functions.copy)(value)?;
         Some(Self {
             value,
@@ -85,6 +92,7 @@ impl Draft {
             limit,
             is_loaded: false,
             is_held_off: false,
+            caveats,
             reads,
             watch: None,
         })
@@ -102,7 +110,7 @@ impl Draft {
             self.is_loaded && !hold_off.is_zero() && load.started < invalidated + hold_off;
         if load.started < doubt_until {
             self.limit = self.limit.min(Deadlines::both(load.started + LIFE_IN_DOUBT));
-            self.life.if_error = Duration::ZERO;
+            (self.life.if_error, self.caveats.is_in_doubt) = (Duration::ZERO, true);
         }
     }
 
@@ -287,11 +295,7 @@ impl Load {
             return None;
         }
         let is_ours = witnesses.iter().all(|witness| witness.tag.node == engine.node.id);
-        let listed = if witnesses.is_empty() {
-            Some(Vec::new())
-        } else {
-            Witness::encode_all(witnesses).filter(|_| is_ours)
-        };
+        let listed = Witness::encode_all(witnesses, draft.caveats).filter(|_| is_ours);
         let (lease, listed, bytes) = match (grant.lease, listed, bytes) {
             _ if draft.reads.as_ref().is_some_and(|reads| reads.is_unchecked) => {
                 return Some(Trust::Unchecked);
@@ -329,7 +333,7 @@ impl Load {
     #[inline]
     fn finish(mut self, draft: Draft, trust: Option<Trust>, mut checked: Instant) -> Kept {
         let (mut times, has_life) = draft.times(self.started);
-        let Draft { value, now, reads, watch, is_held_off, .. } = draft;
+        let Draft { value, now, reads, watch, is_held_off, caveats, .. } = draft;
         let (witnesses, bounded_by) = reads.map_or((Vec::new(), None), |reads| {
             checked = checked.min(reads.checked);
             (reads.witnesses, reads.bounded_by)
@@ -353,7 +357,8 @@ impl Load {
         let is_plain = matches!(trust, Trust::Alone)
             && times.is_plain()
             && flight.tagger == 0
-            && witnesses.is_empty();
+            && witnesses.is_empty()
+            && caveats == Caveats::NONE;
         let details = (!is_plain).then(|| {
             let backoff = Backoff::new();
             if times.fresh_until <= now && self.lead.is_refresh {
@@ -362,7 +367,7 @@ impl Load {
             }
             let (tagger, tags, checked) =
                 (flight.tagger, flight.tags.clone(), AtomicInstant::new(checked));
-            Arc::new(Details { times, tagger, tags, witnesses, trust, checked, backoff })
+            Arc::new(Details { times, tagger, tags, witnesses, caveats, trust, checked, backoff })
         });
         if let Some(details) = details.as_ref().filter(|_| is_kept) {
             self.lead.engine.extend_keys(flight, details);

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::copy::{Basis, Trust};
+use super::copy::{Basis, Details, Trust};
 use super::{Engine, Hit};
 use crate::clock::Instant;
 use crate::context::{self, Collector, Deadlines, Mode, Read};
 use crate::key::Key;
-use crate::node::{Tag, Target, Witness};
+use crate::node::{Caveats, Tag, Target, Witness};
 
 /// Reports to the outer load what one read gave.
 #[derive(Clone)]
@@ -38,15 +38,26 @@ impl Engine {
             return;
         };
         let mut reads = collector.lock();
-        reads.add_read(&Read {
-            cache: &self.name,
-            deadlines: Deadlines::NONE,
-            checked: details.checked.get(),
-            is_unchecked: matches!(details.trust, Trust::Unchecked),
-        });
+        reads.add_read(&self.read_of(Some(details), Deadlines::NONE));
         for witness in &details.witnesses {
-            reads.add_witness(witness.clone(), &self.node);
+            // What this load has read again needs no older witness.
+            if !reads.has(witness) {
+                reads.add_witness(witness.clone(), &self.node);
+            }
         }
+    }
+
+    fn read_of(&self, details: Option<&Details>, deadlines: Deadlines) -> Read<'_> {
+        let checked = details.map_or(Instant::NEVER, |details| match details.trust {
+            Trust::Unchecked | Trust::Alone => details.checked.get(),
+            _ => self.node.hearing.vouch(details.checked.get()).0,
+        });
+        let mut caveats = details.map_or(Caveats::NONE, |details| details.caveats);
+        if self.hub.remote.is_some() {
+            caveats = caveats.and(Caveats::of_local_ttl(self.settings().local_ttl));
+        }
+        let is_unchecked = details.is_some_and(|details| matches!(details.trust, Trust::Unchecked));
+        Read { cache: &self.name, deadlines, checked, is_unchecked, caveats }
     }
 }
 
@@ -55,12 +66,8 @@ impl Watch {
     pub(super) fn saw(&self, engine: &Engine, Basis { cache, times, details }: &Basis) {
         let (mut reads, node) = (self.collector.lock(), &engine.node);
         let trust = details.as_ref().map_or(&Trust::Alone, |details| &details.trust);
-        reads.add_read(&Read {
-            cache: &engine.name,
-            deadlines: Deadlines { fresh: times.fresh_until, usable: times.usable_until },
-            checked: details.as_ref().map_or(Instant::NEVER, |details| details.checked.get()),
-            is_unchecked: matches!(trust, Trust::Unchecked),
-        });
+        let deadlines = Deadlines { fresh: times.fresh_until, usable: times.usable_until };
+        reads.add_read(&engine.read_of(details.as_deref(), deadlines));
         let proof =
             if let Trust::Stored { proof, .. } = trust { Some(proof.clone()) } else { None };
         reads.add_witness(Witness { tag: self.entry.clone(), proof }, node);

@@ -74,7 +74,8 @@ impl<K: Clone + Eq + Hash, V: Value, S: BuildHasher + Default> Many<K, V, S> {
             let values = Box::pin(run(
                 round,
                 &keys,
-                load(keys.clone()),
+                // What the closure itself reads or tags is a part of the load too.
+                async { load(keys.clone()).await },
                 |error| stale_if(engine, error),
                 Some(&mut batch),
             ))

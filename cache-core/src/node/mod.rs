@@ -1,5 +1,6 @@
 //! What one backend's caches share in the process: the clock, tags, and the delivery of events.
 
+mod caveats;
 mod deaths;
 mod event;
 mod hearing;
@@ -18,6 +19,7 @@ use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
+pub(crate) use self::caveats::Caveats;
 pub(crate) use self::deaths::{DeathCounter, Group};
 pub(crate) use self::event::{Event, Listener, News, TagId, Target, Topic};
 use self::hearing::Hearing;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Tag, TagId, Tags, Target};
+use super::{Caveats, Tag, TagId, Tags, Target};
 
 #[derive(Clone)]
 pub(crate) struct Witness {
@@ -28,23 +28,30 @@ impl Witness {
         Self { tag: tag.clone(), proof: tag.token().map(|token| Proof::Token(token.sum)) }
     }
 
-    /// The stored form: a list of pairs of a target and a proof, in MessagePack.
-    pub(crate) fn encode_all(witnesses: &[Self]) -> Option<Vec<u8>> {
+    /// The stored form, in MessagePack: a list of pairs of a target and a proof, and then the caveats
+    /// if there are any. It is empty if there is neither.
+    pub(crate) fn encode_all(witnesses: &[Self], caveats: Caveats) -> Option<Vec<u8>> {
+        let caveats = Some(caveats).filter(|caveats| *caveats != Caveats::NONE);
+        if witnesses.is_empty() && caveats.is_none() {
+            return Some(Vec::new());
+        }
         let pairs =
             witnesses.iter().map(|witness| Some((&witness.tag.target, witness.proof.as_ref()?)));
-        rmp_serde::to_vec(&pairs.collect::<Option<Vec<_>>>()?).ok()
+        let mut bytes = rmp_serde::to_vec(&pairs.collect::<Option<Vec<_>>>()?).ok()?;
+        if let Some(caveats) = caveats {
+            rmp_serde::encode::write(&mut bytes, &caveats).ok()?;
+        }
+        Some(bytes)
     }
 
     /// The witnesses get this node's tags as they are now, so they must be checked with Redis afterwards.
-    pub(crate) fn decode_all(bytes: &[u8], tags: &Tags) -> Option<Vec<Self>> {
+    pub(crate) fn decode_all(mut bytes: &[u8], tags: &Tags) -> Option<(Vec<Self>, Caveats)> {
         let pairs: Vec<(Target, Proof)> =
-            if bytes.is_empty() { Vec::new() } else { rmp_serde::from_slice(bytes).ok()? };
-        Some(
-            pairs
-                .into_iter()
-                .map(|(target, proof)| Self { tag: tags.get(&target), proof: Some(proof) })
-                .collect(),
-        )
+            if bytes.is_empty() { Vec::new() } else { rmp_serde::from_read(&mut bytes).ok()? };
+        let caveats =
+            if bytes.is_empty() { Caveats::NONE } else { rmp_serde::from_slice(bytes).ok()? };
+        let witness = |(target, proof)| Self { tag: tags.get(&target), proof: Some(proof) };
+        Some((pairs.into_iter().map(witness).collect(), caveats))
     }
 
     /// How an operator sees it. The tag of a whole cache comes with each of its entries, and is left out.
@@ -58,5 +65,37 @@ impl Witness {
             Target::Preload(name) => Some(name.to_string()),
             Target::Tag(_) => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::sync::explore;
+
+    #[test]
+    fn the_stored_form_stays_as_it_is() {
+        explore(1, || {
+            let tags = Tags::new(0);
+            let witnesses = [Witness {
+                tag: tags.get(&Target::Preload("p".into())),
+                proof: Some(Proof::Token(7)),
+            }];
+            let (list, second) = (
+                &b"\x91\x92\x81\xa7Preload\xa1p\x81\xa5Token\x07"[..],
+                Caveats::of_local_ttl(Duration::from_secs(1)),
+            );
+            for (caveats, bytes) in
+                [(Caveats::NONE, list.to_vec()), (second, [list, b"\x92\xcd\x03\xe8\xc2"].concat())]
+            {
+                assert_eq!(Witness::encode_all(&witnesses, caveats).unwrap(), bytes);
+                let (read, its_caveats) = Witness::decode_all(&bytes, &tags).unwrap();
+                assert_eq!((&read[0].proof, its_caveats), (&witnesses[0].proof, caveats));
+                // A node that knows no caveats reads the list alone.
+                assert!(rmp_serde::from_slice::<Vec<(Target, Proof)>>(&bytes).is_ok());
+            }
+        });
     }
 }

@@ -49,8 +49,6 @@ pub(crate) enum Loaded<V> {
     Withheld,
     /// It is an error, which leaves a stale entry in place.
     Failed,
-    /// It says nothing about what the key is worth.
-    Ignored,
 }
 
 pub(crate) enum Served<X: Exchange> {
@@ -124,7 +122,6 @@ async fn settle<X: Exchange>(
                 return Served::Cached(stand_in);
             }
         }
-        Loaded::Ignored => {}
     }
     Served::Origin { output, passed, kept }
 }

@@ -252,7 +252,7 @@ where
             sharing.and(if control.private && is_personal { Err(Reason::Private) } else { Ok(()) });
         bound.note_sharing(caller, sharing, response.extensions_mut());
         if turn.is_uncached {
-            return (Ok(response.map(CacheBody::untouched)), Loaded::Ignored);
+            return (Ok(response.map(CacheBody::untouched)), Loaded::Withheld);
         }
         let judge = |head: &http::response::Parts, body: Bytes, trailers: Option<HeaderMap>| {
             let Some(code) =

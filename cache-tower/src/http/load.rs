@@ -100,7 +100,7 @@ where
                     }
                     None if is_fault => (response.map(CacheBody::untouched), Loaded::Failed),
                     None if status == StatusCode::NOT_MODIFIED => {
-                        (response.map(CacheBody::untouched), Loaded::Ignored)
+                        (response.map(CacheBody::untouched), Loaded::Withheld)
                     }
                     None => (response.map(CacheBody::untouched), Loaded::Declined),
                 }

@@ -172,9 +172,8 @@ impl Rules {
             }
             End::Whole(_, Some(trailers)) if trailers.contains_key(SET_COOKIE) => Loaded::Declined,
             End::Whole(data, trailers) => judge(&head, data, trailers),
-            End::TooSlow if turn.is_pass => Loaded::Ignored,
             // A slow body is no proof that the entry is wrong.
-            End::TooSlow if turn.is_check => Loaded::Withheld,
+            End::TooSlow if turn.is_pass || turn.is_check => Loaded::Withheld,
             End::TooSlow | End::TooLarge => Loaded::Declined,
             End::Broken => Loaded::Failed,
         };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use cache_core::{Backend, Cache, Policy, cached, fresh, tag, tracked, untracked};
 use cache_tests::Lane;
+use tokio::time::sleep;
 
 use crate::harness::*;
 
@@ -51,6 +52,30 @@ async fn two(fleet: &Fleet, origin: &Origin) -> ([Backend; 2], [Stack; 2]) {
 }
 
 on_both! {
+    async fn a_value_made_from_a_doubtful_one_never_stands_in(fleet) {
+        let (origin, nodes) = (Origin::new(1), [fleet.node().await, fleet.node().await]);
+        let [a, b] = nodes.each_ref().map(|node| Stack::with(node, &origin, Policy::ttl(MINUTE), Policy::ttl(MINUTE).stale_if_error(MINUTE)));
+        a.row.invalidate_on_drop(&1).in_doubt().await;
+        assert_eq!((origin.read(&a.row).await, b.page().await), (Ok(1), Ok(1)));
+        origin.fail(true);
+        sleep(ms(1100)).await;
+        assert_eq!(b.page().await, Err(Failure::Origin));
+    }
+
+    async fn a_batch_follows_what_its_loader_does_before_it_makes_its_future(fleet) {
+        let (origin, node) = (Origin::new(1), fleet.node().await);
+        let cache = node.cache::<u64, Option<u64>>("batch", Policy::ttl(MINUTE));
+        let load = |_| {
+            tag("early");
+            async { origin.clone().load().await.map(|row| HashMap::from([(1, row)])) }
+        };
+        for expected in [1, 2] {
+            origin.set(expected);
+            node.invalidate_tag("early").await.unwrap();
+            assert_eq!(cache.get_many_or_load(&[1], load).await.unwrap()[&1], expected);
+        }
+    }
+
     async fn a_value_follows_a_key_that_it_read_while_their_batch_was_loading(fleet) {
         let (origin, nodes) = (Origin::new(1), [fleet.node().await, fleet.node().await]);
         let caches = nodes.each_ref().map(|node| (node.cache("staff", Policy::ttl(MINUTE)), node.cache("boss", Policy::ttl(MINUTE))));
@@ -113,7 +138,7 @@ on_both! {
         origin.set(100);
         eventually(async || stack.page().await.is_ok() && stack.page.inspect(&1).await.unwrap().ttl.is_some_and(|ttl| ttl <= secs(1))).await;
         origin.set(5000);
-        tokio::time::sleep(secs(1)).await;
+        sleep(secs(1)).await;
         assert_eq!(stack.page().await, Ok(5000));
     }
 
@@ -122,7 +147,7 @@ on_both! {
         let stack = Stack::with(&fleet.node().await, &origin, policy.clone(), policy);
         stack.page().await.unwrap();
         origin.set(2);
-        tokio::time::sleep(ms(510)).await;
+        sleep(ms(510)).await;
         assert_eq!(stack.page().await, Ok(1));
         eventually(async || stack.page.inspect(&1).await.unwrap().fresh_for.is_some_and(|left| !left.is_zero())).await;
         assert_eq!(stack.page().await, Ok(2));
@@ -140,7 +165,7 @@ on_both! {
         origin.set(2);
         a.row.invalidate(&1).await.unwrap();
         let later = [a, b].map(|stack| tokio::spawn(async move { stack.page().await }));
-        tokio::time::sleep(ms(150)).await;
+        sleep(ms(150)).await;
         gate.release();
         assert_eq!((first.await.unwrap(), all(later).await), (Ok(1), vec![Ok(2); 2]));
     }
@@ -238,6 +263,44 @@ on_redis! {
         late.page().await.unwrap();
         assert_eq!(Stack::on(&fleet.node().await, &origin).page().await, Ok(2));
         assert_eq!(fresh(late.page()).await, Ok(2));
+    }
+
+    async fn a_node_that_hears_late_does_not_spread_a_mix_of_a_new_row_and_an_old_list(fleet) {
+        let (origin, (deaf, proxy)) = (Origin::new(1), fleet.proxied().await);
+        let (late, writer) = (Stack::on(&deaf, &origin), Stack::on(&fleet.node().await, &origin));
+        let both = async |stack: &Stack| {
+            stack.page.get_or_load(&1, async || Ok::<_, Failure>(10 * origin.read(&stack.row).await? + stack.clone().list().await?)).await
+        };
+        assert_eq!((writer.clone().list().await, late.clone().list().await), (Ok(1), Ok(1)));
+        proxy.pause(Lane::Notices);
+        origin.set(2);
+        writer.row.invalidate(&1).await.unwrap();
+        assert_eq!(both(&late).await, Ok(21));
+        assert_eq!(both(&writer).await, Ok(22));
+    }
+
+    async fn a_value_made_from_a_warm_one_is_kept_while_redis_refuses_writes(fleet) {
+        let (origin, policy) = (Origin::new(1), Policy::ttl(MINUTE).local_ttl(secs(2)));
+        let stack = Stack::with(&fleet.node().await, &origin, policy.clone(), policy);
+        origin.read(&stack.row).await.unwrap();
+        sleep(ms(2100)).await;
+        fleet.redis().run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+        for _ in 0..10 {
+            assert_eq!(stack.clone().list().await, Ok(1));
+        }
+        assert!(stack.list.stats().loads <= 2);
+    }
+
+    async fn a_node_that_is_cut_off_goes_by_the_shortest_local_ttl_that_a_value_was_made_from(fleet) {
+        let (origin, (node, proxy)) = (Origin::new(1), fleet.proxied().await);
+        let stack = |node: &Backend| Stack::with(node, &origin, Policy::ttl(MINUTE).local_ttl(ms(500)), Policy::ttl(MINUTE).local_ttl(MINUTE));
+        let (cut_off, writer) = (stack(&node), stack(&fleet.node().await));
+        assert_eq!((writer.page().await, cut_off.page().await, cut_off.page().await), (Ok(1), Ok(1), Ok(1)));
+        proxy.isolate();
+        origin.set(2);
+        writer.row.invalidate(&1).await.unwrap();
+        sleep(ms(500)).await;
+        assert_eq!(cut_off.page().await, Ok(2));
     }
 
     async fn a_late_tag_is_fenced_by_redis_on_a_node_that_hears_nothing(fleet) {

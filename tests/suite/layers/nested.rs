@@ -3,6 +3,7 @@
 use axum::Extension;
 use cache_core::cached;
 use cache_tower::BackendLayer;
+use tower::{Layer, ServiceExt};
 
 use super::*;
 
@@ -26,6 +27,18 @@ on_both! {
         eventually(async || site.text("/", &[]).await == "5").await;
         let status = site.get("/").await.header("cache-status").to_owned();
         assert!(status.contains("reason=dependency; cause=\"suite::layers::nested::stock\""), "{status}");
+    }
+
+    async fn a_function_keeps_nothing_that_came_through_a_layer_which_is_off(fleet) {
+        let (db, node) = (Origin::new(1), fleet.node().await);
+        let off = cache_core::adapter::disable(Policy::ttl(MINUTE));
+        let origin = db.clone();
+        let service = CacheLayer::by_key("rows", |n: &u64| Some(*n), off).backend(node.clone()).layer(tower::service_fn(move |_: u64| origin.clone().load()));
+        let outer = node.cache::<u64, u64>("outer", Policy::ttl(MINUTE));
+        for expected in [1, 2] {
+            db.set(expected);
+            assert_eq!(outer.get_or_load(&1, || service.clone().oneshot(1)).await, Ok(expected));
+        }
     }
 
     async fn a_response_keeps_its_dependencies_through_a_304(fleet) {

@@ -181,7 +181,7 @@ impl Engine {
         let witnesses = match (&stored.value, self.held(flight)) {
             (Some(bytes), _) => split_witnesses(bytes)
                 .ok()
-                .and_then(|(bytes, _)| Witness::decode_all(bytes, &self.node.tags)),
+                .and_then(|(bytes, _)| Some(Witness::decode_all(bytes, &self.node.tags)?.0)),
             (None, held) => held.map(|details| details.witnesses.clone()),
         };
         let witnesses = witnesses.unwrap_or_default();

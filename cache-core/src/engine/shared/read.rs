@@ -12,7 +12,7 @@ use crate::engine::copy::{Backoff, Basis, Details, LocalCopy, Times};
 use crate::engine::flight::FlightRef;
 use crate::engine::{Engine, Hit, Source};
 use crate::local::{Entry, New};
-use crate::node::{Token, Witness};
+use crate::node::{Caveats, Token, Witness};
 use crate::observe::Count;
 use crate::redis::{Address, Query, Remote, Status, Stored};
 use crate::value::Erased;
@@ -190,19 +190,21 @@ impl Engine {
                 .confirm(remote, flight, &held, checked, is_wanted.then_some(Source::Shared))
                 .await;
         }
-        let (value, witnesses) = match self.decode(stored.value.as_deref()) {
+        let (value, witnesses, caveats) = match self.decode(stored.value.as_deref()) {
             Ok(decoded) => decoded,
             Err(unreadable) => return Ok(Err(Unusable::Unreadable(unreadable))),
         };
         if !witnesses.is_empty() && !Box::pin(remote.confirms(&witnesses, Duration::ZERO)).await? {
             return Ok(Err(Unusable::Outdated));
         }
+        caveats.local_ttl().into_iter().for_each(|local_ttl| self.node.hearing.serve(local_ttl));
         let times = times_of(&stored, &self.settings());
         let details = Details {
             times,
             tagger: flight.tagger,
             tags: flight.tags.clone(),
             witnesses,
+            caveats,
             trust: stored_trust(address, stored.id, stored.first_id),
             checked: AtomicInstant::new(checked),
             backoff: Backoff::new(),
@@ -221,12 +223,12 @@ impl Engine {
         Ok(Ok(hit))
     }
 
-    fn decode(&self, bytes: Option<&[u8]>) -> Result<(Erased, Vec<Witness>), Unreadable> {
+    fn decode(&self, bytes: Option<&[u8]>) -> Result<(Erased, Vec<Witness>, Caveats), Unreadable> {
         let (codec, bytes) = self.functions.codec.as_ref().zip(bytes).ok_or(Unreadable::Damaged)?;
         let (witnesses, value) = split_witnesses(bytes)?;
-        let witnesses =
+        let (witnesses, caveats) =
             Witness::decode_all(witnesses, &self.node.tags).ok_or(Unreadable::OtherShape)?;
-        Ok((Erased(codec.decode(value)?), witnesses))
+        Ok((Erased(codec.decode(value)?), witnesses, caveats))
     }
 
     /// Trusts the node's copy anew from `checked`, if all that it was made from is unchanged too.
