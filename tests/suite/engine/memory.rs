@@ -219,14 +219,7 @@ async fn a_value_may_make_a_cache_when_it_is_dropped_during_a_reload() {
 
     let file = crate::config::File::new("");
     let backend = Backend::builder().override_url("").from_file(file.path()).await.unwrap();
-    let tuned: Vec<_> =
-        (0..2000).map(|n| rows(&backend, &format!("c{n}"), 1, Policy::ttl(MINUTE))).collect();
-    file.write(
-        tuned
-            .iter()
-            .map(|cache| format!("[caches.{}]\nttl = \"1s\"\n", cache.name()))
-            .collect::<String>(),
-    );
+    let _tuned = rows(&backend, "tuned", 1, Policy::ttl(MINUTE));
     let cache = backend.local_cache("rows", Policy::ttl(MINUTE).weigher(|_| 1).capacity(1));
     let (value, runtime) = (Counted::default(), tokio::runtime::Handle::current());
     let maker = Maker(backend.clone(), value.clone());
@@ -235,8 +228,11 @@ async fn a_value_may_make_a_cache_when_it_is_dropped_during_a_reload() {
         for key in 0..2 {
             runtime.block_on(cache.put(&key, maker.clone())).unwrap();
         }
-        backend.reload().unwrap();
-        drop((maker, tuned));
+        for ttl in 1..1000 {
+            file.write(format!("[caches.tuned]\nttl = \"{ttl}s\""));
+            backend.reload().unwrap();
+        }
+        runtime.block_on(cache.clear()).unwrap();
     });
-    falls_to(&value, 1);
+    eventually(async || Arc::strong_count(&value) == 1).await;
 }
