@@ -141,6 +141,8 @@ impl<K, V: Value> Cache<K, V> {
     }
 
     /// Invalidates the key, and keeps `value` for it unless the policy declines that.
+    ///
+    /// No loader runs, so the value has the key's tags and those of `tags_from`, but no dependencies.
     pub async fn put<Q: Lookup<K> + KeyPart<M> + ?Sized, M>(
         &self,
         key: &Q,

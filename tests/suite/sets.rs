@@ -116,6 +116,17 @@ on_both! {
         eventually(async || is_blocked(&b).await).await;
     }
 
+    async fn a_change_reaches_a_value_on_a_node_that_never_opened_the_set(fleet) {
+        let nodes = [fleet.node().await, fleet.node().await];
+        let [a, b] = nodes.each_ref().map(|node| node.cache::<u64, bool>("pages", Policy::ttl(MINUTE)));
+        let set: Set = nodes[0].preloaded_set("blocked");
+        set.replace([]).await.unwrap();
+        let unloaded = async || b.get_or_load(&7, async || Err(())).await;
+        eventually(async || a.get_or_load(&7, || set.contains(&7)).await == Ok(false) && unloaded().await == Ok(false)).await;
+        set.insert([7]).await.unwrap();
+        eventually(async || unloaded().await.is_err()).await;
+    }
+
     async fn a_schedule_loads_at_once_then_once_a_period_in_the_fleet_and_after_a_clear(fleet) {
         let (sets, origin): ([_; 3], _) = (sets(fleet).await, Origin::new(1));
         let start = tokio::time::Instant::now();

@@ -38,6 +38,8 @@ pub(crate) struct Read<'a> {
     pub(crate) deadlines: Deadlines,
     /// The latest time at which the value is known to have been current.
     pub(crate) checked: Instant,
+    /// Until when its own backend serves it, should that hear nothing more.
+    pub(crate) trusted_until: Instant,
     /// Whether it was loaded without Redis, so that it must be loaded again after `local_ttl`.
     pub(crate) is_unchecked: bool,
     pub(crate) caveats: Caveats,
@@ -60,6 +62,7 @@ pub(crate) struct Reads {
     /// A cache that would not keep what it gave.
     pub(crate) declined_by: Option<Arc<str>>,
     pub(crate) checked: Instant,
+    pub(crate) trusted_until: Instant,
     pub(crate) is_unchecked: bool,
     pub(crate) caveats: Caveats,
 }
@@ -76,6 +79,7 @@ impl Default for Reads {
             bounded_by: None,
             declined_by: None,
             checked: Instant::NEVER,
+            trusted_until: Instant::NEVER,
             is_unchecked: false,
             caveats: Caveats::NONE,
         }
@@ -89,6 +93,7 @@ impl Reads {
         }
         self.deadlines = self.deadlines.min(read.deadlines);
         self.checked = self.checked.min(read.checked);
+        self.trusted_until = self.trusted_until.min(read.trusted_until);
         self.is_unchecked |= read.is_unchecked;
         self.caveats = self.caveats.and(read.caveats);
     }
@@ -99,7 +104,8 @@ impl Reads {
         let wide = witness.tag.target.widened();
         let is_wide = wide.as_ref() == Some(&witness.tag.target);
         if !self.is_wide
-            && (is_wide || self.narrow >= MAX_WITNESSES && wide.is_some() && !self.has(&witness))
+            && (is_wide
+                || self.narrow >= MAX_WITNESSES && wide.is_some() && !self.has_same(&witness))
         {
             self.widen(node);
         }
@@ -110,7 +116,7 @@ impl Reads {
                 if witness.tag.is_alive() { Witness { tag, proof: None } } else { witness }
             }
             Some(_) => {
-                self.narrow += usize::from(!self.has(&witness));
+                self.narrow += usize::from(!self.has_same(&witness));
                 witness
             }
             None => witness,
@@ -131,7 +137,13 @@ impl Reads {
         }
     }
 
-    /// Whether it has a witness of the same thing.
+    fn has_same(&self, witness: &Witness) -> bool {
+        self.known
+            .get(&Arc::as_ptr(&witness.tag).addr())
+            .is_some_and(|proofs| proofs.contains(&witness.proof))
+    }
+
+    /// Whether it has a witness of the same thing, whatever its proof.
     pub(crate) fn has(&self, witness: &Witness) -> bool {
         self.known.contains_key(&Arc::as_ptr(&witness.tag).addr())
     }

@@ -190,7 +190,8 @@ impl Load {
             );
             if reads.witnesses.iter().any(|witness| witness.tag.node != node.id) {
                 // This node cannot tell whether another backend still hears its notices.
-                draft.limit = draft.limit.min(Deadlines::both(self.started + settings.local_ttl));
+                let until = reads.trusted_until.min(self.started + settings.local_ttl);
+                draft.limit = draft.limit.min(Deadlines::both(until));
             }
         }
         // Redis knows better when something was invalidated, if it was asked.
@@ -267,6 +268,13 @@ impl Load {
                 Ok(tokens) => tokens,
                 Err(error) => {
                     engine.note_redis_error(&error);
+                    for Tag { target, .. } in late_tags.iter().map(Arc::as_ref) {
+                        draft.heed(
+                            &self,
+                            engine.node.last_invalidation(target).0,
+                            engine.node.doubt_until(target),
+                        );
+                    }
                     self.add_late_tags(
                         &mut draft,
                         late_tags.into_iter().map(|tag| Witness { tag, proof: None }),

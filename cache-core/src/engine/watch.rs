@@ -49,15 +49,19 @@ impl Engine {
 
     fn read_of(&self, details: Option<&Details>, deadlines: Deadlines) -> Read<'_> {
         let checked = details.map_or(Instant::NEVER, |details| match details.trust {
-            Trust::Unchecked | Trust::Alone => details.checked.get(),
+            Trust::Alone => Instant::NEVER,
+            Trust::Unchecked => details.checked.get(),
             _ => self.node.hearing.vouch(details.checked.get()).0,
         });
+        let local_ttl = self.settings().local_ttl;
+        let trusted_until = details
+            .map_or(Instant::NEVER, |details| details.trusted_until(&self.node, local_ttl).0);
         let mut caveats = details.map_or(Caveats::NONE, |details| details.caveats);
         if self.hub.remote.is_some() {
-            caveats = caveats.and(Caveats::of_local_ttl(self.settings().local_ttl));
+            caveats = caveats.and(Caveats::of_local_ttl(local_ttl));
         }
         let is_unchecked = details.is_some_and(|details| matches!(details.trust, Trust::Unchecked));
-        Read { cache: &self.name, deadlines, checked, is_unchecked, caveats }
+        Read { cache: &self.name, deadlines, checked, trusted_until, is_unchecked, caveats }
     }
 }
 

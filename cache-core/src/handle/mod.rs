@@ -176,6 +176,8 @@ macro_rules! handle {
             }
 
             /// Invalidates the key, and keeps `value` for it unless the policy declines that.
+            ///
+            /// The body does not run, so the value has `tags` and `tags_from`, but no dependencies.
             pub async fn put(&self, $($arg: impl AsKey<$part>,)* value: V) -> Result<(), Error> {
                 let put = self.engine.put(self.call_for($(&$arg),*), &value);
                 put.await

@@ -60,6 +60,9 @@ pub(crate) enum Topic {
 }
 
 impl Topic {
+    /// With a set's name after it, the [reserved](Self::reserved) name for changes to that set.
+    pub(crate) const CHANGES_TO_SETS: &str = "\0set/";
+
     /// A name that no cache has, for sending [`Event::Changed`] about something else. A new kind of
     /// event would make nodes of an earlier release distrust all that they hold.
     pub(crate) fn reserved(kind: &str, name: &str) -> Arc<str> {

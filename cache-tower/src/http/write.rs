@@ -6,7 +6,10 @@ use cache_core::Invalidation;
 use futures::future::join_all;
 use http::header::{AUTHORIZATION, CONTENT_LOCATION, LOCATION};
 use http::request::Parts;
-use http::{Request, Response, StatusCode, Uri};
+use http::{Request, Response, StatusCode};
+use iri_string::format::ToDedicatedString;
+use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use tower::ServiceExt;
 
 use super::{Http, original_path};
@@ -46,6 +49,20 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
     Ok(response.map(CacheBody::untouched))
 }
 
+/// What servers send as it is, although RFC 3986 does not allow that.
+const NOT_IN_URIS: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'"')
+    .add(b'<')
+    .add(b'>')
+    .add(b'\\')
+    .add(b'^')
+    .add(b'`')
+    .add(b'{')
+    .add(b'|')
+    .add(b'}');
+const NOT_IN_PATHS: &AsciiSet = &NOT_IN_URIS.add(b'[').add(b']').add(b'%').add(b'?').add(b'#');
+
 /// What a write was sent to.
 pub(crate) struct Target {
     /// Its `Host`, and what a proxy in front said of that.
@@ -62,6 +79,7 @@ impl Target {
 
     /// The other paths on the same host that a response points to (RFC 9111, section 4.4).
     pub(crate) fn also_changed<B>(&self, response: &Response<B>) -> Vec<String> {
+        let own = percent_decode_str(&self.path).decode_utf8_lossy();
         let path = |name| {
             let target = response
                 .headers()
@@ -69,14 +87,19 @@ impl Target {
                 .filter(|_| response.status().as_u16() < 400)?
                 .to_str()
                 .ok()?;
-            let uri: Uri = match target.starts_with('/') || target.contains("://") {
-                true => target.parse().ok()?,
-                false => format!("{}/{target}", self.path.rsplit_once('/')?.0).parse().ok()?,
-            };
-            let is_ours = uri
-                .authority()
-                .is_none_or(|authority| self.hosts.iter().any(|host| authority == host));
-            (is_ours && uri.path() != self.path).then(|| uri.path().to_owned())
+            let base = format!("http://{}", utf8_percent_encode(&own, NOT_IN_PATHS));
+            let target =
+                utf8_percent_encode(target.split(['?', '#']).next()?, NOT_IN_URIS).to_string();
+            let uri = UriReferenceStr::new(&target)
+                .ok()?
+                .resolve_against(UriAbsoluteStr::new(&base).ok()?)
+                .to_dedicated_string();
+            let is_ours = uri.authority_str().is_some_and(|authority| {
+                authority.is_empty()
+                    || self.hosts.iter().any(|host| host.eq_ignore_ascii_case(authority))
+            });
+            let is_other = percent_decode_str(uri.path_str()).decode_utf8_lossy() != own;
+            (is_ours && is_other).then(|| uri.path_str().to_owned())
         };
         [LOCATION, CONTENT_LOCATION].into_iter().filter_map(path).collect()
     }

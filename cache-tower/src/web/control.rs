@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 use http::header::{AsHeaderName, CACHE_CONTROL};
+use sfv::{Dictionary, ListEntry, Parser};
 
 /// The members of a header's lines. A comma inside quotes does not end one.
 pub(crate) fn list(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
@@ -48,61 +49,72 @@ pub(crate) struct CacheControl {
 
 impl CacheControl {
     pub(crate) fn of(headers: &HeaderMap) -> Self {
-        Self::read(headers, CACHE_CONTROL)
-    }
-
-    /// What `CDN-Cache-Control` says, which replaces `Cache-Control` and `Expires` (RFC 9213).
-    pub(crate) fn targeted(headers: &HeaderMap) -> Option<Self> {
-        const NAME: &str = "cdn-cache-control";
-        list(headers, NAME)
-            .next()
-            .map(|_| Self { ignores_expires: true, ..Self::read(headers, NAME) })
-    }
-
-    /// Whether the origin says that it is the same for callers with any cookie or key.
-    pub(crate) fn is_for_all(&self) -> bool {
-        !self.private && (self.public || self.s_maxage.is_some())
-    }
-
-    /// `private` and `no-cache` cover the whole response, even where they name fields.
-    fn read(headers: &HeaderMap, name: impl AsHeaderName) -> Self {
         let mut control = Self::default();
-        for directive in list(headers, name) {
+        for directive in list(headers, CACHE_CONTROL) {
             let mut halves = directive.splitn(2, |byte| *byte == b'=');
             let (name, argument) =
                 (halves.next().unwrap_or_default(), halves.next().unwrap_or_default());
-            // An invalid number makes a response stale (RFC 9111, section 4.2.1).
-            let seconds = |slot: &mut Option<Duration>| {
-                let unquoted = argument
-                    .strip_prefix(b"\"")
-                    .and_then(|rest| rest.strip_suffix(b"\""))
-                    .unwrap_or(argument);
-                slot.get_or_insert(Self::seconds(unquoted).unwrap_or_default());
-            };
-            match &name.trim_ascii().to_ascii_lowercase()[..] {
-                b"no-store" => control.no_store = true,
-                b"no-cache" => control.no_cache = true,
-                b"private" => control.private = true,
-                b"public" => control.public = true,
-                b"must-revalidate" => control.must_revalidate = true,
-                b"proxy-revalidate" => control.proxy_revalidate = true,
-                b"must-understand" => control.must_understand = true,
-                b"max-age" => seconds(&mut control.max_age),
-                b"s-maxage" => seconds(&mut control.s_maxage),
-                b"stale-while-revalidate" => seconds(&mut control.stale_while_revalidate),
-                b"stale-if-error" => seconds(&mut control.stale_if_error),
-                _ => {}
-            }
+            let unquoted = argument
+                .strip_prefix(b"\"")
+                .and_then(|rest| rest.strip_suffix(b"\""))
+                .unwrap_or(argument);
+            control.add(&name.trim_ascii().to_ascii_lowercase(), Self::seconds(unquoted));
         }
         control
     }
 
-    /// A `delta-seconds`. One that is too large counts as 2^31 (RFC 9111, section 1.2.2).
+    /// What `CDN-Cache-Control` says, which replaces `Cache-Control` and `Expires` unless it is empty
+    /// or malformed (RFC 9213).
+    pub(crate) fn targeted(headers: &HeaderMap) -> Option<Self> {
+        let lines: Vec<_> =
+            headers.get_all("cdn-cache-control").iter().map(|line| line.as_bytes()).collect();
+        let directives: Dictionary =
+            Parser::new(&lines.join(&b',').to_ascii_lowercase()).parse().ok()?;
+        let mut control = Self { ignores_expires: true, ..Self::default() };
+        for (name, argument) in &directives {
+            let seconds = match argument {
+                ListEntry::Item(item) if item.bare_item.as_boolean() == Some(false) => continue,
+                ListEntry::Item(item) => {
+                    item.bare_item.as_integer().and_then(|n| u64::try_from(n).ok())
+                }
+                ListEntry::InnerList(_) => None,
+            };
+            control.add(name.as_str().as_bytes(), seconds.map(capped));
+        }
+        (!directives.is_empty()).then_some(control)
+    }
+
+    /// Whether the origin says that it is the same for callers with any cookie or key.
+    pub(crate) fn is_for_all(&self) -> bool {
+        !self.private && self.allows_sharing(false)
+    }
+
+    /// `private` and `no-cache` cover the whole response, even where they name fields. Of two times
+    /// the first counts, and one that is not valid is zero.
+    fn add(&mut self, directive: &[u8], seconds: Option<Duration>) {
+        let set = |slot: &mut Option<Duration>| *slot = slot.or(Some(seconds.unwrap_or_default()));
+        match directive {
+            b"no-store" => self.no_store = true,
+            b"no-cache" => self.no_cache = true,
+            b"private" => self.private = true,
+            b"public" => self.public = true,
+            b"must-revalidate" => self.must_revalidate = true,
+            b"proxy-revalidate" => self.proxy_revalidate = true,
+            b"must-understand" => self.must_understand = true,
+            b"max-age" => set(&mut self.max_age),
+            b"s-maxage" => set(&mut self.s_maxage),
+            b"stale-while-revalidate" => set(&mut self.stale_while_revalidate),
+            b"stale-if-error" => set(&mut self.stale_if_error),
+            _ => {}
+        }
+    }
+
+    /// A `delta-seconds`.
     pub(crate) fn seconds(digits: &[u8]) -> Option<Duration> {
         let digits = str::from_utf8(digits)
             .ok()
             .filter(|text| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()))?;
-        Some(Duration::from_secs(digits.parse().unwrap_or(u64::MAX).min(1 << 31)))
+        Some(capped(digits.parse().unwrap_or(u64::MAX)))
     }
 
     /// Whether a response to a request with `Authorization` may be shared (RFC 9111, section 3.5).
@@ -112,4 +124,9 @@ impl CacheControl {
             || self.s_maxage.is_some_and(|age| obeys || !age.is_zero())
             || (obeys && self.must_revalidate)
     }
+}
+
+/// A time that is too large counts as 2^31 seconds (RFC 9111, section 1.2.2).
+fn capped(seconds: u64) -> Duration {
+    Duration::from_secs(seconds.min(1 << 31))
 }

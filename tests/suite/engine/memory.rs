@@ -234,5 +234,6 @@ async fn a_value_may_make_a_cache_when_it_is_dropped_during_a_reload() {
         }
         runtime.block_on(cache.clear()).unwrap();
     });
+    falls_to(&value, 2);
     eventually(async || Arc::strong_count(&value) == 1).await;
 }

@@ -303,6 +303,37 @@ on_redis! {
         assert_eq!(cut_off.page().await, Ok(2));
     }
 
+    async fn a_value_in_another_backend_goes_when_what_it_read_is_no_longer_trusted(fleet) {
+        let (origin, (node, proxy)) = (Origin::new(1), fleet.proxied().await);
+        let mut stack = Stack::with(&node, &origin, Policy::ttl(MINUTE).local_ttl(ms(500)), Policy::ttl(MINUTE));
+        stack.list = Backend::memory().cache("list", Policy::ttl(MINUTE));
+        assert_eq!(stack.clone().list().await, Ok(1));
+        proxy.isolate();
+        origin.set(2);
+        sleep(ms(600)).await;
+        assert_eq!(stack.list().await, Ok(2));
+    }
+
+    async fn a_value_made_from_one_in_the_process_is_kept_after_a_gap(fleet) {
+        let (origin, (node, proxy)) = (Origin::new(1), fleet.proxied().await);
+        let stack = Stack { row: Stack::on(&Backend::memory(), &origin).row, ..Stack::on(&node, &origin) };
+        origin.read(&stack.row).await.unwrap();
+        proxy.cut(Lane::Notices);
+        sleep(ms(200)).await;
+        eventually(async || stack.clone().list().await.is_ok() && stack.list.stats().hits > 0).await;
+    }
+
+    async fn a_late_tag_is_held_off_though_its_token_cannot_be_read(fleet) {
+        let (origin, (node, proxy)) = (Origin::new(1), fleet.proxied().await);
+        let cache = node.cache::<u64, u64>("rows", Policy::ttl(MINUTE).hold_off(MINUTE).tags_from(|_| ["late"]));
+        node.invalidate_tag("late").await.unwrap();
+        let first = origin.held_read(&cache).await;
+        proxy.isolate();
+        origin.release();
+        first.await.unwrap().unwrap();
+        assert_eq!(cache.stats().entries, 0);
+    }
+
     async fn a_late_tag_is_fenced_by_redis_on_a_node_that_hears_nothing(fleet) {
         let (origin, (deaf, proxy), other) = (Origin::new(1), fleet.proxied().await, fleet.node().await);
         let [a, b] = [&deaf, &other].map(|node| node.cache::<u64, u64>("rows", Policy::ttl(MINUTE).tags_from(|_| ["late"])));

@@ -29,6 +29,40 @@ async fn the_headers_decide_what_is_fresh() {
 }
 
 #[tokio::test]
+async fn cdn_cache_control_is_a_structured_field_and_counts_only_if_it_is_well_formed() {
+    const MODIFIED: (&str, &str) = ("last-modified", "Sat, 01 Jan 2000 00:00:00 GMT");
+    for (headers, is_kept) in [
+        (&[("cdn-cache-control", "private; max-age=0"), MODIFIED][..], false),
+        (&[("cdn-cache-control", "no-store;"), ("cache-control", "no-store"), MODIFIED], false),
+        (&[("cdn-cache-control", "max-age=60, &&"), ("cache-control", "no-store")], false),
+        (&[("cdn-cache-control", "max-age=60, max-age=0")], false),
+        (&[("cdn-cache-control", "max-age=\"60\"")], false),
+        (&[("cdn-cache-control", "no-store=?0"), ("cdn-cache-control", "Max-Age=60;a=b")], true),
+        (&[("cdn-cache-control", ""), ("cache-control", "max-age=60")], true),
+    ] {
+        let layer = CacheLayer::by_headers(Audience::Public).follow_cdn_cache_control();
+        let site = Site::of(numbered(headers).layer(layer.backend(Backend::memory()))).await;
+        site.get("/").await;
+        assert_eq!(site.get("/").await.text() == "1", is_kept, "{headers:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_page_for_one_cookie_is_not_revalidated_for_another() {
+    let site = site(Runs::default().handler(async |run, request| {
+        match request.headers().contains_key("if-none-match") {
+            true => StatusCode::NOT_MODIFIED.into_response(),
+            false => ([("cache-control", "s-maxage=0"), ("etag", "\"a\"")], run.to_string())
+                .into_response(),
+        }
+    }))
+    .await;
+    for (cookie, run) in [("session=1", "1"), ("session=2", "2")] {
+        assert_eq!(site.text("/", &[("cookie", cookie)]).await, run);
+    }
+}
+
+#[tokio::test]
 async fn a_stale_response_is_revalidated_and_takes_the_new_headers() {
     let site = site(Runs::default().handler(async |run, request| {
         match request.headers().get("if-none-match") {

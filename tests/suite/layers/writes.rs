@@ -57,6 +57,27 @@ async fn every_spelling_of_an_id_is_invalidated() {
 }
 
 #[tokio::test]
+async fn a_location_is_resolved_against_the_path_of_the_write() {
+    for (location, outcome) in [
+        ("../7", "miss"),
+        ("./../007?a[]=1#top", "miss"),
+        ("//SHOP.test/n/7", "miss"),
+        ("/n/x y/../7", "miss"),
+        ("//other.test/n/7", "local_hit"),
+        ("7", "local_hit"),
+        ("%zz:", "local_hit"),
+    ] {
+        let app = Router::new()
+            .route("/n/{id}/edit", any([("location", location)]))
+            .route("/n/{id}", any("row"));
+        let site = Site::serve(app.layer(public())).await;
+        site.get("/n/7").await;
+        site.send("POST", "/n/[1]%25/edit", &[]).await;
+        assert_eq!(site.get("/n/7").await.outcome(), outcome, "{location}");
+    }
+}
+
+#[tokio::test]
 async fn what_a_write_has_created_is_no_longer_missing() {
     let app = || {
         let created = any((StatusCode::CREATED, [("location", "http://shop.test/n/8")]));
