@@ -101,9 +101,13 @@ fn key<'a>(
     let subtype =
         RawBytes(request.headers.get(CONTENT_TYPE)?.as_bytes().get("application/grpc".len()..)?);
     let (host, authority) = Rules::hosts(request)?;
-    // A tonic channel adds the authority after this layer, so the service has to stand for it.
-    let mut authority =
-        if host.is_empty() && service != 0 { service.to_string() } else { authority.to_owned() };
+    // A channel adds its authority, and perhaps credentials, after this layer. The service stands for those.
+    let is_from_a_client =
+        host.is_empty() || request.extensions.get::<tonic::GrpcMethod<'static>>().is_some();
+    let mut authority = authority.to_owned();
+    if is_from_a_client && service != 0 {
+        authority += &service.to_string();
+    }
     if request.headers.keys().any(forwarded::may_name_a_site) {
         authority += &forwarded::site(&request.headers);
     }

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use cache_core::adapter::Identity;
 use http::header::{self, HeaderName};
 use http::request::Parts;
-use http::{Method, Version};
+use http::{Method, Uri, Version};
 use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
@@ -14,14 +14,21 @@ use super::Http;
 use crate::cache::Spec;
 use crate::web::{Rules, Who, forwarded};
 
+/// The URI as a router got it, if there is one.
+#[inline]
+#[cfg_attr(not(feature = "axum"), expect(unused_variables))]
+fn original_uri(request: &Parts) -> Option<&Uri> {
+    #[cfg(feature = "axum")]
+    if let Some(original) = request.extensions.get::<axum::extract::OriginalUri>() {
+        return Some(original);
+    }
+    None
+}
+
 /// The path before any `nest` stripped it.
 #[inline]
 pub(crate) fn original_path(request: &Parts) -> &str {
-    #[cfg(feature = "axum")]
-    if let Some(original) = request.extensions.get::<axum::extract::OriginalUri>() {
-        return original.path();
-    }
-    request.uri.path()
+    original_uri(request).unwrap_or(&request.uri).path()
 }
 
 /// The router's pattern for the request, if there is a router and it matched.
@@ -44,10 +51,13 @@ pub struct Client(u64);
 #[inline]
 pub(crate) fn mark_client(request: &mut Parts, spec: &Spec<Http>, service: u64) {
     // A server's requests have an authority only from HTTP/2 on.
-    if request.uri.authority().is_none() || request.version >= Version::HTTP_2 {
-        return;
-    }
-    if spec.name.is_none() && matched_route(request).is_none() {
+    let Some(authority) = request.uri.authority() else { return };
+    let is_from_a_client = match original_uri(request) {
+        // A handler has sent the router's request on to another server.
+        Some(original) => original.authority() != Some(authority),
+        None => request.version < Version::HTTP_2 && matched_route(request).is_none(),
+    };
+    if is_from_a_client && spec.name.is_none() {
         request.extensions.insert(Client(service));
     } else {
         request.extensions.remove::<Client>();

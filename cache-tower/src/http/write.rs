@@ -9,7 +9,7 @@ use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use iri_string::format::ToDedicatedString;
 use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use tower::ServiceExt;
 
 use super::{Http, original_path};
@@ -49,10 +49,11 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
     Ok(response.map(CacheBody::untouched))
 }
 
-/// What servers send as it is, although RFC 3986 does not allow that.
-const NOT_IN_URIS: &AsciiSet = &CONTROLS
+/// Real URLs have bytes that RFC 3986 does not allow. They are escaped while a reference is resolved.
+const ESCAPED: &AsciiSet = &CONTROLS
     .add(b' ')
     .add(b'"')
+    .add(b'%')
     .add(b'<')
     .add(b'>')
     .add(b'\\')
@@ -61,7 +62,7 @@ const NOT_IN_URIS: &AsciiSet = &CONTROLS
     .add(b'{')
     .add(b'|')
     .add(b'}');
-const NOT_IN_PATHS: &AsciiSet = &NOT_IN_URIS.add(b'[').add(b']').add(b'%').add(b'?').add(b'#');
+const ESCAPED_IN_PATHS: &AsciiSet = &ESCAPED.add(b'[').add(b']');
 
 /// What a write was sent to.
 pub(crate) struct Target {
@@ -79,28 +80,30 @@ impl Target {
 
     /// The other paths on the same host that a response points to (RFC 9111, section 4.4).
     pub(crate) fn also_changed<B>(&self, response: &Response<B>) -> Vec<String> {
-        let own = percent_decode_str(&self.path).decode_utf8_lossy();
-        let path = |name| {
-            let target = response
-                .headers()
-                .get(name)
-                .filter(|_| response.status().as_u16() < 400)?
-                .to_str()
-                .ok()?;
-            let base = format!("http://{}", utf8_percent_encode(&own, NOT_IN_PATHS));
-            let target =
-                utf8_percent_encode(target.split(['?', '#']).next()?, NOT_IN_URIS).to_string();
-            let uri = UriReferenceStr::new(&target)
-                .ok()?
-                .resolve_against(UriAbsoluteStr::new(&base).ok()?)
-                .to_dedicated_string();
-            let is_ours = uri.authority_str().is_some_and(|authority| {
-                authority.is_empty()
-                    || self.hosts.iter().any(|host| host.eq_ignore_ascii_case(authority))
-            });
-            let is_other = percent_decode_str(uri.path_str()).decode_utf8_lossy() != own;
-            (is_ours && is_other).then(|| uri.path_str().to_owned())
-        };
-        [LOCATION, CONTENT_LOCATION].into_iter().filter_map(path).collect()
+        let references = [LOCATION, CONTENT_LOCATION].map(|name| response.headers().get(name));
+        references
+            .into_iter()
+            .flatten()
+            .filter(|_| response.status().as_u16() < 400)
+            .filter_map(|reference| self.resolve(reference.as_bytes()))
+            .filter(|path| *path != self.path)
+            .collect()
+    }
+
+    /// The path that a reference leads to from here, if it is on the same host.
+    fn resolve(&self, reference: &[u8]) -> Option<String> {
+        let reference = reference.split(|byte| matches!(byte, b'?' | b'#')).next()?;
+        let has_ipv6_host = reference.windows(3).any(|bytes| bytes == b"//[");
+        let reference =
+            percent_encode(reference, if has_ipv6_host { ESCAPED } else { ESCAPED_IN_PATHS })
+                .to_string();
+        let base = format!("http://{}", percent_encode(self.path.as_bytes(), ESCAPED_IN_PATHS));
+        let uri = UriReferenceStr::new(&reference)
+            .ok()?
+            .resolve_against(UriAbsoluteStr::new(&base).ok()?)
+            .to_dedicated_string();
+        let authority = uri.authority_str()?;
+        (authority.is_empty() || self.hosts.iter().any(|host| host.eq_ignore_ascii_case(authority)))
+            .then(|| percent_decode_str(uri.path_str()).decode_utf8_lossy().into())
     }
 }

@@ -210,11 +210,13 @@ on_both! {
         let node = fleet.node().await;
         let (one, named) = (products(node.clone()), products(node.clone()).name("products"));
         let separate = [products(node.clone()), products(node)];
-        for layers in [[one.clone(), one], [named.clone(), named], separate] {
+        let one_origin = one.clone().ttl(MINUTE);
+        let all = [[one.clone(), one], [named.clone(), named], separate, [one_origin.clone(), one_origin]];
+        for (layers, origin) in all.into_iter().zip(["/", "/", "/", "http://shop.test"]) {
             let shops = [Shop::default(), Shop::default()];
             let mut clients = [0, 1].map(|at| {
                 let channel = serve!(Server::builder().add_service(shops[at].service()));
-                CatalogClient::new(layers[at].layer(channel))
+                CatalogClient::with_origin(layers[at].layer(channel), origin.parse().unwrap())
             });
             for at in [0, 1, 0, 1] {
                 clients[at].get_product(id(7)).await.unwrap();

@@ -195,3 +195,25 @@ on_redis! {
         }
     }
 }
+
+#[tokio::test]
+async fn clients_that_a_handler_sends_its_own_request_to_share_nothing() {
+    use tower::{Layer, ServiceExt};
+
+    let layer = public();
+    let clients = ["acme", "globex"].map(|tenant| layer.layer(Router::new().fallback(tenant)));
+    let forward = any(async move |mut request: Request<Body>| {
+        let client = clients[usize::from(request.headers().contains_key("x-globex"))].clone();
+        *request.uri_mut() = http::Uri::from_static("http://partner.test/me");
+        *request.version_mut() = http::Version::HTTP_2;
+        client.oneshot(request).await
+    });
+    let site = Site::of(forward).await;
+    for _ in 0..2 {
+        assert_eq!(
+            [site.text("/", &[]).await, site.text("/", &[("x-globex", "1")]).await],
+            ["acme", "globex"]
+        );
+    }
+    assert_eq!(layer.handle().stats().loads, 2);
+}

@@ -63,16 +63,21 @@ async fn a_location_is_resolved_against_the_path_of_the_write() {
         ("./../007?a[]=1#top", "miss"),
         ("//SHOP.test/n/7", "miss"),
         ("/n/x y/../7", "miss"),
+        ("/n/[ü]%/../7", "miss"),
+        ("//[::1]/n/7", "local_hit"),
         ("//other.test/n/7", "local_hit"),
         ("7", "local_hit"),
         ("%zz:", "local_hit"),
     ] {
         let app = Router::new()
-            .route("/n/{id}/edit", any([("location", location)]))
+            .route(
+                "/n/{id}/edit",
+                any([("location", http::HeaderValue::from_bytes(location.as_bytes()).unwrap())]),
+            )
             .route("/n/{id}", any("row"));
         let site = Site::serve(app.layer(public())).await;
         site.get("/n/7").await;
-        site.send("POST", "/n/[1]%25/edit", &[]).await;
+        site.send("POST", "/n/[1]%2F%/edit", &[]).await;
         assert_eq!(site.get("/n/7").await.outcome(), outcome, "{location}");
     }
 }
