@@ -213,7 +213,10 @@ async fn a_value_may_make_a_cache_when_it_is_dropped_during_a_reload() {
 
     impl Drop for Maker {
         fn drop(&mut self) {
-            self.0.local_cache::<u64, u64>("made", Policy::ttl(MINUTE));
+            self.0.local_cache::<u64, u64>(
+                &format!("made {}", fastrand::u64(..)),
+                Policy::ttl(MINUTE),
+            );
         }
     }
 
