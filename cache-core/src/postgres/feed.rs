@@ -122,7 +122,13 @@ impl PostgresFeed {
         let database = Database::new(&self.url)?;
         let connection = database.connect().await?;
         self.check_installed(&connection).await?;
-        let mut worker = Worker::new(self.hub.clone(), self.name.clone(), database, connection);
+        let mut worker = Worker::new(
+            self.hub.clone(),
+            self.name.clone(),
+            self.tables.clone(),
+            database,
+            connection,
+        );
         Box::pin(worker.begin()).await?;
         Ok(RunningFeed::spawn(self.hub.clone(), worker))
     }

@@ -25,7 +25,8 @@ struct Member {
     patterns: Vec<String>,
     /// Whether it is a partition or a child whose rows are on this server.
     is_local_child: bool,
-    /// It changes with the link to the parent, the columns in the patterns, and the triggers for writes.
+    /// It changes with the link to the parent, the columns in the patterns and the triggers for writes,
+    /// and for an unlogged table with each crash.
     definition: String,
     /// It changes with each `TRUNCATE`, and also when the table is only rewritten.
     file: u32,

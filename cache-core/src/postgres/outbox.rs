@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::FeedError;
 use super::connection::Connection;
 use super::schema::{MAX_TAGS, Schema};
+use super::tables::Tables;
 
 /// How long after its last sign of life a node is replaced.
 pub(super) const LEASE: Duration = Duration::from_secs(3);
@@ -28,6 +29,8 @@ pub(super) struct Lease {
     /// It changes whenever the lease goes to another audience, which then misses what this one reads.
     pub(super) term: String,
     pub(super) until: String,
+    /// The list of the last `install`, by whichever node.
+    pub(super) installed: Tables,
     pub(super) backlog: Option<u64>,
     pub(super) lag_seconds: f64,
 }

@@ -14,6 +14,7 @@ use super::connection::{Connection, Database};
 use super::layout::Survey;
 use super::outbox::{Changes, LEASE, Lease, Outbox, Reader, Snapshot};
 use super::schema::Schema;
+use super::tables::Tables;
 use super::wakeup::Wakeup;
 use crate::hub::{Hub, Write};
 use crate::key::Key;
@@ -38,6 +39,7 @@ pub(super) type Request = oneshot::Sender<Result<(), FeedError>>;
 pub(super) struct Worker {
     hub: Arc<Hub>,
     name: String,
+    tables: Tables,
     database: Database,
     schema: Schema,
     reader: Reader,
@@ -52,12 +54,15 @@ pub(super) struct Worker {
     cursor: Snapshot,
     /// What the last look at the catalog found wrong.
     problem: Option<FeedError>,
+    /// Names a table of this node's list that a later `install` has left out.
+    uninstalled: Option<FeedError>,
 }
 
 impl Worker {
     pub(super) fn new(
         hub: Arc<Hub>,
         name: String,
+        tables: Tables,
         database: Database,
         connection: Connection,
     ) -> Self {
@@ -71,6 +76,7 @@ impl Worker {
             schema: Schema::of_feed(&name),
             hub,
             name,
+            tables,
             database,
             connection: Some(Arc::new(connection)),
             wakeup: None,
@@ -79,6 +85,7 @@ impl Worker {
             next_tick: Instant::now(),
             cursor: Snapshot::before_all(),
             problem: None,
+            uninstalled: None,
         }
     }
 
@@ -168,12 +175,14 @@ impl Worker {
 
     async fn claim(&mut self, connection: &Connection) -> Result<(), FeedError> {
         self.claimed_at = Instant::now();
-        let Lease { is_held, is_ours, term, backlog, lag_seconds, .. } =
+        let Lease { is_held, is_ours, term, installed, backlog, lag_seconds, .. } =
             self.outbox(connection).claim(&self.reader).await?;
         if !is_ours {
             return Err(self.in_use());
         }
         self.term = term;
+        self.uninstalled = (self.tables.first_not_in(&installed))
+            .map(|table| FeedError::NotInstalled { table: table.into() });
         if is_held != self.wakeup.is_some() {
             self.wakeup = is_held.then(Wakeup::new);
         }
@@ -262,7 +271,7 @@ impl Worker {
         // In an outage of Redis the nodes fail in turn, and none has recovered between its turns.
         let outage = self.hub.remote.as_ref().and_then(|remote| remote.link.outage());
         let outage = outage.map(FeedError::Redis);
-        let error = failure.or(self.problem.as_ref()).or(outage.as_ref()).map(ToString::to_string);
+        let error = failure.or(self.problem()).or(outage.as_ref()).map(ToString::to_string);
         let mut report = self.report.lock();
         match (&report.error, &error) {
             (None, Some(error)) => tracing::error!(feed = self.name, error, "a feed has a problem"),
@@ -275,9 +284,13 @@ impl Worker {
         }
     }
 
+    fn problem(&self) -> Option<&FeedError> {
+        self.uninstalled.as_ref().or(self.problem.as_ref())
+    }
+
     /// A table without its triggers is the one problem that a round does not make up for.
     fn answer(&self, outcome: &Result<u64, FeedError>) -> Result<(), FeedError> {
-        match (outcome, &self.problem) {
+        match (outcome, self.problem()) {
             (Err(error), _) | (_, Some(error @ FeedError::NotInstalled { .. })) => {
                 Err(error.clone())
             }

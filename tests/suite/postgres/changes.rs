@@ -159,7 +159,7 @@ async fn a_transaction_that_commits_after_a_later_one_is_not_missed() {
 #[tokio::test]
 async fn a_dropped_or_renamed_column_breaks_no_write_and_loses_none() {
     for change in ["drop column shelf", "rename column shelf to rack"] {
-        let solo = Solo::new(ITEMS).await;
+        let mut solo = Solo::new(ITEMS).await;
         let write = "update items set name = 'x' where id = 1";
         assert_eq!(solo.after(write).await, ["item:1", "shelf:10"]);
         assert_eq!(solo.after(&format!("alter table items {change}")).await, ALL_ITEMS);
@@ -170,10 +170,10 @@ async fn a_dropped_or_renamed_column_breaks_no_write_and_loses_none() {
         assert!(matches!(error, FeedError::UnknownColumn { column, .. } if column == "shelf"));
 
         let mended = solo.node.postgres_feed(&solo.db.url()).table("items", ["item:{id}"]);
-        mended.install().await.unwrap();
+        solo.running = follow(mended).await;
         solo.dropped().await;
         assert_eq!(solo.after(write).await, ["item:1"]);
-        assert!(solo.node.health().is_healthy());
+        eventually(async || solo.node.health().is_healthy()).await;
     }
 }
 

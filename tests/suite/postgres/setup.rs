@@ -11,7 +11,7 @@ async fn install_can_be_repeated_follows_the_list_and_can_be_undone() {
     let feed = db.items(&node);
     futures::future::try_join_all((0..4).map(|_| feed.install())).await.unwrap();
     let running = feed.start().await.unwrap();
-    let solo = Solo { probe: Probe::of_items(&node).await, db, node, running };
+    let mut solo = Solo { probe: Probe::of_items(&node).await, db, node, running };
 
     // The same list needs no lock that a writer has, and drops nothing.
     solo.db.run("begin; delete from items where id = 3").await;
@@ -21,7 +21,12 @@ async fn install_can_be_repeated_follows_the_list_and_can_be_undone() {
     let changed = solo.node.postgres_feed(&solo.db.url()).table("public.shelves", ["shelf:{id}"]);
     let missing = FeedError::NotInstalled { table: "public.shelves".into() };
     assert_eq!(changed.start().await.unwrap_err(), missing);
-    assert_eq!(solo.after(&changed.sql()).await, ALL_ITEMS);
+    solo.db.run(&changed.sql()).await;
+    let left_out = FeedError::NotInstalled { table: "items".into() };
+    assert_eq!(solo.running.catch_up().await, Err(left_out.clone()));
+    assert_eq!(health(&solo.node).error, Some(left_out.to_string()));
+    solo.running = changed.start().await.unwrap();
+    assert_eq!(solo.dropped().await, ALL_ITEMS);
     assert_eq!(
         solo.after("delete from items; insert into shelves values (30)").await,
         ["shelf:30"]
@@ -59,6 +64,26 @@ async fn a_mistake_is_an_error_that_names_it() {
     assert!(matches!(node.postgres_feed(&db.url()).install().await, Err(FeedError::Config(_))));
     assert!(matches!(db.items(&node).start().await, Err(FeedError::NotInstalled { .. })));
     assert_eq!(db.count("pg_namespace where nspname like 'cache%'").await, 0);
+}
+
+#[tokio::test]
+async fn a_generated_column_gives_its_tags_or_is_refused() {
+    let (db, node) = (Db::new(ITEMS).await, Backend::memory());
+    db.run("alter table items add stored int generated always as (id + 1) stored").await;
+    let feed = |pattern| node.postgres_feed(&db.url()).table("items", [pattern]);
+    let (running, probe) = (follow(feed("n:{stored}")).await, Probe::new(&node, &["n:2"]).await);
+    db.run("delete from items where id = 1").await;
+    running.catch_up().await.unwrap();
+    assert_eq!(probe.dropped().await, ["n:2"]);
+
+    // Before PostgreSQL 18 there are no virtual columns.
+    let virtual_column = "alter table items add computed int generated always as (id + 1) virtual";
+    let cause = match db.client.batch_execute(virtual_column).await {
+        Ok(()) => "make it STORED",
+        Err(_) => "no column `computed`",
+    };
+    let error = feed("n:{computed}").install().await.unwrap_err().to_string();
+    assert!(error.contains(cause), "{error}");
 }
 
 #[tokio::test]
@@ -147,6 +172,20 @@ async fn the_outbox_is_bounded_while_no_feed_runs_and_loses_nothing() {
     let _running = feed.start().await.unwrap();
     assert_eq!(probe.dropped().await, ["0:1"]);
     assert_eq!(db.count("cache_feed_local.outbox").await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_unlogged_table_that_a_crash_empties_is_a_bulk_change() {
+    let mut server = PostgresServer::start(&["fsync=off"], &[]);
+    let db = Db::on(&server, &ITEMS.replace("create table", "create unlogged table")).await;
+    let node = Backend::memory();
+    let (running, probe) = (follow(db.items(&node)).await, Probe::of_items(&node).await);
+    // The feed's own commits do not wait for the log.
+    db.run_as_superuser("checkpoint").await;
+    server.stop();
+    server.restart();
+    eventually(async || running.catch_up().await.is_ok()).await;
+    assert_eq!(probe.dropped().await, ALL_ITEMS);
 }
 
 #[tokio::test]

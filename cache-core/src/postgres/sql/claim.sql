@@ -17,6 +17,7 @@ select json_build_object(
     'is_ours', coalesce(audience = {{audience}}, false),
     'term', term,
     'until', until,
+    'installed', (select coalesce(json_object_agg(name, patterns), '{}') from {{schema}}.watched),
     'backlog', backlog,
     'lag_seconds', greatest(date_part('epoch', clock_timestamp() - oldest), 0)
 )

@@ -110,6 +110,12 @@ begin
                 if part[1] is null then
                     parts := parts || quote_literal(part[2]);
                 elsif exists (
+                    select from pg_attribute where attrelid = root and attname = part[1] and attgenerated = 'v'
+                ) then
+                    raise feature_not_supported using message = format(
+                        'triggers cannot see the virtual column "%s" of "%s"; make it STORED', part[1], entry.name
+                    );
+                elsif exists (
                     select from pg_attribute where attrelid = root and attname = part[1] and attnum > 0
                 ) then
                     parts := parts || format('(r.%I::text collate "C")', part[1]);

@@ -11,6 +11,8 @@ with recursive roots as (
     select name, inhrelid, pg_inherits.xmin::text from tree join pg_inherits on inhparent = relid
 ), members as (
     select name, relid, relid = root as is_root, relfilenode, relkind, link, triggers.*,
+        -- A crash empties an unlogged table, and resets the statistics too.
+        case relpersistence when 'u' then date_part('epoch', pg_stat_get_bgwriter_stat_reset_time()) end as crash,
         (select string_agg(concat_ws(':', attname, attnum, atttypid, atttypmod), ' ' order by attnum)
          from pg_attribute where attrelid = root and attname = any (columns)) as columns,
         function, patterns
@@ -24,7 +26,11 @@ with recursive roots as (
             string_agg(oid || ':' || xmin, ' ' order by oid) filter (where tgtype & 32 = 0) as writes,
             string_agg(oid || ':' || xmin, ' ') filter (where tgtype & 32 = 32) as truncates
         from pg_trigger
-        where tgrelid = relid and tgfoid = function_id and tgenabled in ('O', 'A')
+        -- Logical replication fires only those that are enabled ALWAYS.
+        where tgrelid = relid and tgfoid = function_id and (
+            tgenabled = 'A'
+            or tgenabled = 'O' and not exists (select from pg_subscription_rel where srrelid in (relid, root))
+        )
     ) triggers
 )
 select json_build_object(
@@ -35,7 +41,7 @@ select json_build_object(
             select coalesce(json_object_agg(function || '/' || relid, json_build_object(
                 'id', relid::bigint,
                 'is_local_child', not is_root and relkind <> 'f',
-                'definition', concat_ws(' / ', link, columns, writes),
+                'definition', concat_ws(' / ', link, columns, writes, crash),
                 'patterns', patterns,
                 'file', relfilenode::bigint,
                 'truncate_trigger', truncates
