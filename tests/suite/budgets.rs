@@ -226,6 +226,18 @@ async fn a_hold_spends_what_it_settles_and_never_more_than_it_has() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn what_a_long_hold_refunds_can_be_spent_at_once() {
+    let (credits, bank) = alone(1000);
+    let hold = credits.reserve(&1, 1000).await.unwrap();
+    sleep(secs(10)).await;
+    bank.behave(Quirk::Slow(ms(100)));
+    hold.settle(100);
+    sleep(ms(1)).await;
+    bank.behave(Quirk::None);
+    assert_eq!(credits.spend(&1, 900).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn zero_and_the_largest_amounts_make_and_lose_nothing() {
     let (credits, bank) = alone(1000);
     assert_eq!((credits.spend(&2, 0).await, bank.statements()), (Ok(()), 0));

@@ -197,7 +197,11 @@ impl<K: BudgetKey, B: Balances<K>> Teller<K, B> {
 
     fn close_if_done(&self) -> bool {
         let mut state = self.account.state.lock();
-        let is_remembered = !self.pace.is_still() || self.clock.now() < state.refuse_until;
+        // Beyond the map and this task, only holds and statements keep the account. A refund to a
+        // closed one would race with the next account's `take`.
+        let has_holds = Arc::strong_count(&self.account) > 2;
+        let is_remembered =
+            !self.pace.is_still() || self.clock.now() < state.refuse_until || has_holds;
         let is_done = state.waiters.is_empty()
             && self.account.purse.credit() == 0
             && !(is_remembered && self.may_keep_credit());
