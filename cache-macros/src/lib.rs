@@ -8,6 +8,7 @@ mod function;
 mod invalidates;
 mod limited;
 mod manual;
+mod order;
 mod part;
 mod syntax;
 mod tags;
@@ -21,7 +22,8 @@ use crate::function::Function;
 /// Import it as `cache_core::cached`.
 #[proc_macro_attribute]
 pub fn cached(options: TokenStream, item: TokenStream) -> TokenStream {
-    cached::expand(options.into(), item.into()).into()
+    let (options, item) = (options.into(), item.into());
+    order::defer("cached", &options, &item).unwrap_or_else(|| cached::expand(options, item)).into()
 }
 
 /// Import it as `cache_core::invalidates`.
@@ -47,9 +49,12 @@ type Expand = fn(attr::Options, Function) -> syn::Result<proc_macro2::TokenStrea
 
 /// On an error the function is emitted as it was, so that its callers add no errors of their own.
 fn wrap(name: &str, options: TokenStream, item: TokenStream, expand: Expand) -> TokenStream {
-    let item = proc_macro2::TokenStream::from(item);
+    let (options, item) = (options.into(), item.into());
+    if let Some(deferred) = order::defer(name, &options, &item) {
+        return deferred.into();
+    }
     let expansion = Function::parse(name, item.clone())
-        .and_then(|function| expand(syn::parse(options)?, function));
+        .and_then(|function| expand(syn::parse2(options)?, function));
     expansion
         .unwrap_or_else(|error| {
             let error = error.into_compile_error();

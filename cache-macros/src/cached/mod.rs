@@ -10,37 +10,19 @@ mod preload;
 mod site;
 
 use proc_macro2::{Span, TokenStream};
-use quote::{ToTokens, format_ident, quote};
-use syn::{Error, Ident, ItemFn, LitStr, Result, parse_quote};
+use quote::{format_ident, quote};
+use syn::{Error, Ident, ItemFn, LitStr, Result};
 
 use self::key::Key;
 use self::options::Cached;
 use self::site::Site;
 use crate::function::Function;
 use crate::part::text_of;
-use crate::syntax::{core, find_word, runtime};
+use crate::syntax::{find_word, runtime};
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
-    if let Some(deferred) = defer(&options, &item) {
-        return deferred;
-    }
     try_expand(options.clone(), item.clone())
         .unwrap_or_else(|error| fallback(&error, options, item))
-}
-
-/// The first attribute to expand ends up innermost. This moves `#[cached]` after the others of
-/// this crate, so that in either order a hit takes no permit and invalidates nothing.
-fn defer(options: &TokenStream, item: &TokenStream) -> Option<TokenStream> {
-    let mut item: ItemFn = syn::parse2(item.clone()).ok()?;
-    let is_ours = |attr: &syn::Attribute| {
-        attr.path()
-            .segments
-            .last()
-            .is_some_and(|last| last.ident == "limited" || last.ident == "invalidates")
-    };
-    let (after, core) = (item.attrs.iter().rposition(is_ours)?, core(Span::call_site()));
-    item.attrs.insert(after + 1, parse_quote!(#[#core::cached(#options)]));
-    Some(item.into_token_stream())
 }
 
 fn try_expand(options: TokenStream, item: TokenStream) -> Result<TokenStream> {

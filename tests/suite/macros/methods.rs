@@ -156,6 +156,24 @@ impl<T: Clone + Send + Sync + Serialize + DeserializeOwned + 'static> Table<T> {
     }
 }
 
+static TENANTS: LazyLock<Cache<(Tenant, u64), u64>> =
+    LazyLock::new(|| Backend::memory().cache("tenants", Policy::ttl(MINUTE)));
+
+#[derive(Clone, Hash, Serialize)]
+struct Tenant(u64);
+
+impl Tenant {
+    #[cached(cache = TENANTS)]
+    async fn row(&self, id: u64) -> u64 {
+        self.0 + id
+    }
+}
+
+#[tokio::test]
+async fn self_is_in_the_key_of_a_cache_that_is_not_its_own() {
+    assert_eq!([Tenant(10).row(7).await, Tenant(20).row(7).await], [17, 27]);
+}
+
 static LENGTHS: LazyLock<Cache<String, usize>> =
     LazyLock::new(|| Backend::memory().cache("lengths", Policy::lock(MINUTE)));
 

@@ -74,7 +74,21 @@ async fn limited_first(id: u8) -> Result<u8, LimitError> {
     Ok(id)
 }
 
+#[limited(rate = "1/h")]
+#[invalidates(email_cache(), key = id)]
+async fn rarely(id: u64) -> Result<(), LimitError> {
+    Ok(())
+}
+
 scoped! {
+    async fn a_call_that_a_limit_refuses_invalidates_nothing() {
+        let db = Origin::new(1);
+        rarely(7).await.unwrap();
+        read_all(&db).await;
+        db.set(2);
+        assert_eq!((rarely(7).await.is_err(), read_all(&db).await), (true, [1, 1, 1]));
+    }
+
     async fn it_invalidates_several_caches_on_ok_and_on_err() {
         for fails in [false, true] {
             let db = Origin::new(1);
