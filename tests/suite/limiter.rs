@@ -177,6 +177,9 @@ on_both! {
         let hung = a.max_hold(ms(300)).try_acquire().await.unwrap();
         let _next = b.acquire(secs(3)).await.unwrap();
         assert!(hung.is_lost() && started.elapsed() >= ms(299));
+        let log = Log::start(tracing::Level::WARN);
+        drop(hung);
+        assert!(log.text().contains("work outlasted its permit"));
     }
 
     async fn each_key_has_a_limit_of_its_own(fleet) {

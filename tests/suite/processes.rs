@@ -154,6 +154,19 @@ async fn install_fails_after_a_cache_was_used_without_it_and_names_the_cache() {
 }
 
 #[tokio::test]
+async fn a_backend_on_redis_that_is_not_installed_draws_a_warning() {
+    let Some(url) = as_child() else {
+        let redis = cache_tests::RedisServer::start();
+        return drop(Process::start(&redis.url(), |_| {}));
+    };
+    let _unused = Backend::connect(&url, "test").await.unwrap();
+    let log = Log::start(tracing::Level::WARN);
+    report(1, Some(1)).await.unwrap();
+    assert!(log.text().contains("no backend is installed"));
+    println!("ready");
+}
+
+#[tokio::test]
 async fn install_makes_the_default_once() {
     if as_child().is_none() {
         return drop(Process::start("", |_| {}));

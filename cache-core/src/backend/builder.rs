@@ -145,6 +145,7 @@ impl Builder {
         let remote = Remote::connect(node.clone(), server, namespace, self.redis_timeout).await?;
         let backend = Backend::new(node, Some(remote), self.max_value_size);
         backend.member().join().await;
+        super::current::HAS_CONNECTED.store(true, std::sync::atomic::Ordering::Relaxed);
         Ok(backend)
     }
 }

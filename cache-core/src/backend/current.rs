@@ -13,6 +13,9 @@ static DEFAULT: OnceLock<(Backend, bool)> = OnceLock::new();
 /// Most processes never make a scope, and their hits need not look for one.
 static HAS_SCOPES: AtomicBool = AtomicBool::new(false);
 
+/// Whether the process has made a backend on Redis, which it may have forgotten to install.
+pub(super) static HAS_CONNECTED: AtomicBool = AtomicBool::new(false);
+
 tokio::task_local! {
     pub(super) static SCOPED: Backend;
 }
@@ -61,7 +64,15 @@ impl Backend {
 }
 
 fn default() -> &'static Backend {
-    &DEFAULT.get_or_init(|| (Backend::memory(), false)).0
+    let in_process = || {
+        if HAS_CONNECTED.load(Relaxed) {
+            tracing::warn!(
+                "no backend is installed, so what names none reads and invalidates in this process alone; call `install` on the one that has Redis"
+            );
+        }
+        (Backend::memory(), false)
+    };
+    &DEFAULT.get_or_init(in_process).0
 }
 
 /// A cache of any type.

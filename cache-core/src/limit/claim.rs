@@ -9,7 +9,9 @@ use tokio::sync::Notify;
 use super::{LimitError, PermitId};
 use crate::clock::{Clock, Instant};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub(super) struct Terms {
     pub(super) max: u32,
     pub(super) max_queue: u32,

@@ -51,9 +51,11 @@ impl Backlog {
     fn next_batch(&mut self, now: Instant) -> Vec<(Arc<Claim>, Op)> {
         if now >= self.renew_at {
             self.renew_at = Instant::NEVER;
-            let answered =
-                self.claims.values().filter(|claim| !matches!(claim.status(now), Status::Asked));
-            self.todo.extend(answered.map(|claim| (claim.clone(), None)));
+            let mut answered: Vec<_> = self.claims.values().collect();
+            answered.retain(|claim| !matches!(claim.status(now), Status::Asked));
+            // A batch ends where the terms change.
+            answered.sort_unstable_by_key(|claim| claim.terms);
+            self.todo.extend(answered.into_iter().map(|claim| (claim.clone(), None)));
         }
         let mut batch: Vec<(Arc<Claim>, Op)> = Vec::new();
         // The script must not see a claim twice in one batch.

@@ -49,6 +49,13 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        if matches!(self.claim.status(self.ledgers.hub.node.clock.now()), Status::Lost) {
+            tracing::warn!(
+                permit = %self.id(),
+                max_hold = ?self.claim.terms.max_hold,
+                "work outlasted its permit, which passed `max_hold`, was revoked or could not be renewed"
+            );
+        }
         match &self.ledgers.fleet {
             Some(fleet) if self.in_fleet => fleet.release(&self.claim),
             _ => self.ledgers.local.release(&self.claim),

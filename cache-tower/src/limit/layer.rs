@@ -76,7 +76,8 @@ pub type RateLimitLayer<P = LimitWeb> = LimitLayer<P, kind::Rate>;
 pub struct LimitLayer<P: Subject, K>(pub(crate) Arc<Gate<P::Request>>, PhantomData<fn() -> K>);
 
 impl ConcurrencyLimitLayer<LimitWeb> {
-    /// Limits HTTP requests. A permit lasts until the response's body ends or is dropped.
+    /// Limits HTTP requests. A permit lasts until the response's body ends or is dropped, and for
+    /// [`max_hold`](Self::max_hold) at most.
     pub fn http(name: impl Into<String>, max: u32) -> Self {
         Self::new(name.into(), Some(max))
     }
