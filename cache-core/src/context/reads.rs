@@ -104,8 +104,7 @@ impl Reads {
         let wide = witness.tag.target.widened();
         let is_wide = wide.as_ref() == Some(&witness.tag.target);
         if !self.is_wide
-            && (is_wide
-                || self.narrow >= MAX_WITNESSES && wide.is_some() && !self.has_same(&witness))
+            && (is_wide || self.narrow >= MAX_WITNESSES && wide.is_some() && !self.has(&witness))
         {
             self.widen(node);
         }
@@ -116,7 +115,7 @@ impl Reads {
                 if witness.tag.is_alive() { Witness { tag, proof: None } } else { witness }
             }
             Some(_) => {
-                self.narrow += usize::from(!self.has_same(&witness));
+                self.narrow += usize::from(!self.has(&witness));
                 witness
             }
             None => witness,
@@ -137,14 +136,9 @@ impl Reads {
         }
     }
 
-    fn has_same(&self, witness: &Witness) -> bool {
+    fn has(&self, witness: &Witness) -> bool {
         self.known
             .get(&Arc::as_ptr(&witness.tag).addr())
             .is_some_and(|proofs| proofs.contains(&witness.proof))
-    }
-
-    /// Whether it has a witness of the same thing, whatever its proof.
-    pub(crate) fn has(&self, witness: &Witness) -> bool {
-        self.known.contains_key(&Arc::as_ptr(&witness.tag).addr())
     }
 }

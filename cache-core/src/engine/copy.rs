@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::clock::{AtomicInstant, Clock, Instant};
 use crate::key::local_hash;
 use crate::local::{Item, Standing};
-use crate::node::{Caveats, DeathCounter, Group, Node, Proof, Tag, Witness};
+use crate::node::{Caveats, DeathCounter, Group, Node, Proof, Tag, TagId, Target, Witness};
 use crate::observe::Outcome;
 use crate::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
 use crate::value::{Erased, Value};
@@ -131,7 +131,7 @@ pub(crate) struct LocalCopy {
     tagger: u32,
     standing: Standing,
     /// The count of dead tags that it goes by, and what that was when `good_until` was last found to hold.
-    count: DeathCounter,
+    counter: DeathCounter,
     seen_deaths: AtomicU32,
     /// Until then it is fresh, and trusted as long as the node hears its heartbeats. For a copy with
     /// details, [`is_fresh`](Self::is_fresh) sets it.
@@ -153,15 +153,15 @@ impl LocalCopy {
     /// The caller must check that it is not [spent](Self::is_spent) afterwards.
     #[inline]
     pub(super) fn new(Basis { cache, times, details }: Basis, node: &Node, group: Group) -> Self {
-        let mut count = DeathCounter::of_group(group);
+        let mut counter = DeathCounter::of_group(group);
         if let Some(details) = &details {
             let mut tags = details.all_tags();
             if let (Some(name), None) = (tags.next().and_then(|tag| tag.name()), tags.next()) {
-                count = DeathCounter::of_tag(name);
+                counter = DeathCounter::of_tag(name);
             }
-            details.all_tags().for_each(|tag| tag.count_in(group, count));
+            details.all_tags().for_each(|tag| tag.count_in(group, counter));
         }
-        cache.count_in(group, count);
+        cache.count_in(group, counter);
         let good_until = AtomicInstant::new(if details.is_none() {
             times.fresh_until
         } else {
@@ -169,9 +169,9 @@ impl LocalCopy {
         });
         Self {
             good_until,
-            count,
+            counter,
             standing: Standing::default(),
-            seen_deaths: node.tags.deaths.get(count).into(),
+            seen_deaths: node.tags.deaths.get(counter).into(),
             tagger: details.as_ref().map_or(0, |details| details.tagger),
             details,
             born: times.born,
@@ -228,8 +228,8 @@ impl LocalCopy {
     pub(super) fn is_surely_fresh(&self, node: &Node, group: Group, trust: u64) -> bool {
         // Most copies go by their group's count, which can be read while the copy is still on its way.
         let mut deaths = node.tags.deaths.get(DeathCounter::of_group(group));
-        if self.count != DeathCounter::of_group(group) {
-            deaths = node.tags.deaths.get(self.count);
+        if self.counter != DeathCounter::of_group(group) {
+            deaths = node.tags.deaths.get(self.counter);
         }
         let trusted_until = Instant::from_nanos(node.hearing.heard_until().as_nanos() + trust);
         self.seen_deaths.load(Acquire) == deaths
@@ -239,7 +239,7 @@ impl LocalCopy {
     /// The full test, which the next hits are spared if it holds.
     #[cold]
     pub(super) fn is_fresh(&self, node: &Node, local_ttl: Duration) -> bool {
-        let deaths = node.tags.deaths.get(self.count);
+        let deaths = node.tags.deaths.get(self.counter);
         let (trusted_until, is_unbroken) = self.trusted_until(node, local_ttl);
         let mut until = self.times().fresh_until;
         let deadline = until.min(trusted_until);
@@ -352,6 +352,13 @@ impl Hit {
 }
 
 impl<V> Hit<V> {
+    /// Whether its load read another cache. It may then have expired with what it read, which its
+    /// origin cannot tell.
+    pub fn is_made_from_caches(&self) -> bool {
+        let mut witnesses = self.basis.details.iter().flat_map(|details| &details.witnesses);
+        witnesses.any(|witness| !matches!(witness.tag.target, Target::Tag(TagId::Named(_))))
+    }
+
     /// What became of a call that got it.
     pub fn outcome(&self) -> Outcome {
         match self.source {

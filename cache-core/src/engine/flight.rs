@@ -198,7 +198,7 @@ impl Engine {
         state.tag.clone()
     }
 
-    /// Starts a flight, and voids any other that the key has.
+    /// Starts a flight. Unless it is void itself, it voids any other that the key has.
     #[inline]
     pub(super) fn start_flight(
         self: &Arc<Self>,
@@ -208,33 +208,8 @@ impl Engine {
         start: Start,
     ) -> Lead {
         if let Some(earlier) = state.flights.current(key) {
-            earlier.is_void = true;
+            earlier.is_void = !start.is_void;
         }
-        self.add_flight(state, key, call, start)
-    }
-
-    /// Starts a flight beside the key's own. Its result is the caller's alone.
-    pub(super) fn start_void_flight(
-        self: &Arc<Self>,
-        state: &mut State,
-        key: &Key,
-        call: &Call,
-        now: Instant,
-    ) -> Lead {
-        let lead =
-            self.add_flight(state, key, call, Start { now, is_refresh: false, failure_streak: 0 });
-        state.flights.get(&lead.flight).into_iter().for_each(|flight| flight.is_void = true);
-        lead
-    }
-
-    #[inline]
-    fn add_flight(
-        self: &Arc<Self>,
-        state: &mut State,
-        key: &Key,
-        call: &Call,
-        start: Start,
-    ) -> Lead {
         let (id, tags, address_hash) =
             (state.flights.next_id, self.named_tags(call), key.address_hash());
         state.flights.next_id += 1;
@@ -244,7 +219,7 @@ impl Engine {
             id,
             tagger: call.tagger,
             tags: tags.clone(),
-            is_void: false,
+            is_void: start.is_void,
             is_refresh: start.is_refresh,
             is_asking: self.hub.remote.is_some(),
             leaders: 1,
@@ -344,6 +319,15 @@ pub(super) struct Start {
     pub(super) now: Instant,
     pub(super) is_refresh: bool,
     pub(super) failure_streak: u32,
+    /// Whether it runs beside the key's own flight, with a result that is the caller's alone.
+    pub(super) is_void: bool,
+}
+
+impl Start {
+    #[inline]
+    pub(super) fn at(now: Instant) -> Self {
+        Self { now, is_refresh: false, failure_streak: 0, is_void: false }
+    }
 }
 
 /// What the waiters hear when the last leader is dropped.

@@ -301,13 +301,15 @@ impl Reader {
             if let Some(flight) = state.flights.current(&self.key) {
                 if context::is_inside((Arc::as_ptr(engine).addr(), flight.load)) {
                     if !self.call.store {
-                        drop(state);
-                        return self.load_alone(engine, "recursive");
+                        return self.only_read(engine);
                     }
                     self.reason = "recursive";
-                    return Next::LoadInside(
-                        engine.start_void_flight(&mut state, &self.key, &self.call, now),
-                    );
+                    return Next::LoadInside(engine.start_flight(
+                        &mut state,
+                        &self.key,
+                        &self.call,
+                        Start { is_void: true, ..Start::at(now) },
+                    ));
                 }
                 let waiters =
                     flight.waiters.get_or_insert_with(|| Waiters::new(self.waiter.began)).clone();
@@ -328,13 +330,13 @@ impl Reader {
             }
         }
         if engine.hub.remote.is_none() && !self.call.store {
-            return self.load_alone(engine, "declined");
+            return self.only_read(engine);
         }
         let lead = engine.start_flight(
             &mut state,
             &self.key,
             &self.call,
-            Start { now, is_refresh, failure_streak },
+            Start { is_refresh, failure_streak, ..Start::at(now) },
         );
         drop(state);
         match engine.hub.remote {
@@ -358,11 +360,16 @@ impl Reader {
     }
 
     pub(super) fn load_alone(&mut self, engine: &Arc<Engine>, reason: &'static str) -> Next {
-        self.reason = if self.call.store { reason } else { "read_only" };
-        Next::Done(Step::Load(if self.call.store {
-            Ticket::pass(engine, &self.key)
-        } else {
-            Ticket::uncached(engine)
-        }))
+        if !self.call.store {
+            return self.only_read(engine);
+        }
+        self.reason = reason;
+        Next::Done(Step::Load(Ticket::pass(engine, &self.key)))
+    }
+
+    /// For a call that may not store what it loads.
+    fn only_read(&mut self, engine: &Arc<Engine>) -> Next {
+        self.reason = "read_only";
+        Next::Done(Step::Load(Ticket::uncached(engine)))
     }
 }

@@ -46,7 +46,7 @@ impl Refresh {
             &mut state,
             key,
             call,
-            Start { now, is_refresh: true, failure_streak: 0 },
+            Start { is_refresh: true, ..Start::at(now) },
         );
         Some(Box::new(Self { lead, slot: Some(slot), watch: None }))
     }

@@ -61,7 +61,7 @@ impl Draft {
     pub(super) fn new(
         engine: &Engine,
         value: &dyn Any,
-        mut life: Lifetime,
+        life: Lifetime,
         now: Instant,
         mut reads: Option<Box<Reads>>,
     ) -> Option<Self> {
@@ -81,9 +81,6 @@ impl Draft {
         let caveats = reads
             .as_ref()
             .map_or(Caveats::NONE, |reads| reads.caveats.beyond(engine.settings().local_ttl));
-        if caveats.is_in_doubt {
-            life.if_error = Duration::ZERO;
-        }
         let value = (engine.functions.copy)(value)?;
         Some(Self {
             value,
@@ -110,7 +107,7 @@ impl Draft {
             self.is_loaded && !hold_off.is_zero() && load.started < invalidated + hold_off;
         if load.started < doubt_until {
             self.limit = self.limit.min(Deadlines::both(load.started + LIFE_IN_DOUBT));
-            (self.life.if_error, self.caveats.is_in_doubt) = (Duration::ZERO, true);
+            self.caveats.is_in_doubt = true;
         }
     }
 
@@ -130,13 +127,9 @@ impl Draft {
         }
         let usable_until = end.min(now + life.usable);
         let fresh_until = self.limit.fresh.min(now + life.fresh).min(usable_until);
+        let if_error = if self.caveats.is_in_doubt { Duration::ZERO } else { life.if_error };
         (
-            Times {
-                born: now,
-                fresh_until,
-                usable_until,
-                stand_in_until: usable_until + life.if_error,
-            },
+            Times { born: now, fresh_until, usable_until, stand_in_until: usable_until + if_error },
             true,
         )
     }
@@ -324,7 +317,7 @@ impl Load {
             life: is_kept.then(|| Lifetime {
                 fresh: times.fresh_until - draft.now,
                 usable: times.usable_until - draft.now,
-                ..draft.life
+                if_error: times.stand_in_until - times.usable_until,
             }),
         };
         let (address, id) = (lease.address().clone(), lease.id());

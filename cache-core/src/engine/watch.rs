@@ -27,21 +27,17 @@ impl Engine {
         Some(Box::new(Watch { collector: context::collector()?, entry }))
     }
 
-    /// Makes the load that is running depend on all that `expired` did. It is for a loader that gives
-    /// that value again on the origin's word, and so does not repeat its reads.
-    pub fn inherit_dependencies<V>(&self, expired: &Hit<V>) {
+    /// Gives the load that is running the tags that the load of `expired` named. It is for a loader
+    /// that gives that value again on the origin's word, and so does not name them itself.
+    pub fn inherit_tags<V>(&self, expired: &Hit<V>) {
         let details =
             expired.basis.details.as_ref().filter(|details| !details.witnesses.is_empty());
-        let Some((details, collector)) =
-            details.and_then(|details| Some((details, context::collector()?)))
-        else {
-            return;
-        };
-        let mut reads = collector.lock();
-        reads.add_read(&self.read_of(Some(details), Deadlines::NONE));
-        for witness in &details.witnesses {
-            // What this load has read again needs no older witness.
-            if !reads.has(witness) {
+        if let Some(details) = details
+            && let Some(collector) = context::collector()
+        {
+            let mut reads = collector.lock();
+            reads.add_read(&self.read_of(Some(details), Deadlines::NONE));
+            for witness in &details.witnesses {
                 reads.add_witness(witness.clone(), &self.node);
             }
         }

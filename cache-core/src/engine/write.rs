@@ -56,12 +56,7 @@ impl Engine {
             let guard = self.table.guard();
             let mut state = self.state.lock();
             self.drop_copy(&mut state, key, &guard);
-            self.start_flight(
-                &mut state,
-                key,
-                &call,
-                Start { now, is_refresh: false, failure_streak: 0 },
-            )
+            self.start_flight(&mut state, key, &call, Start::at(now))
         };
         // A load around a read may have taken the entry's tag since, for a flight that is now void.
         self.node.kill(&Target::Entry(self.name.clone(), key.address()));

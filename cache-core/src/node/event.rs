@@ -60,13 +60,18 @@ pub(crate) enum Topic {
 }
 
 impl Topic {
-    /// With a set's name after it, the [reserved](Self::reserved) name for changes to that set.
-    pub(crate) const CHANGES_TO_SETS: &str = "\0set/";
+    /// The [reserved](Self::reserved) kind for changes to a set.
+    pub(crate) const SET: &str = "set";
 
     /// A name that no cache has, for sending [`Event::Changed`] about something else. A new kind of
     /// event would make nodes of an earlier release distrust all that they hold.
     pub(crate) fn reserved(kind: &str, name: &str) -> Arc<str> {
         format!("\0{kind}/{name}").into()
+    }
+
+    /// The kind and the name that [`reserved`](Self::reserved) has joined.
+    pub(crate) fn split_reserved(topic: &str) -> Option<(&str, &str)> {
+        topic.strip_prefix('\0')?.split_once('/')
     }
 }
 

@@ -118,7 +118,7 @@ impl Node {
             Event::Invalidated(target) => self.invalidate(target),
             Event::Changed(cache, key) => {
                 // This node may hold what was made from a set without having opened the set.
-                if let Some(set) = cache.strip_prefix(Topic::CHANGES_TO_SETS) {
+                if let Some((Topic::SET, set)) = Topic::split_reserved(cache) {
                     self.kill(&Target::Preload(set.into()));
                 }
                 self.tell(Some(Topic::Cache(cache.clone())), News::Changed(key))

@@ -59,7 +59,7 @@ pub(super) struct Page {
 }
 
 pub(super) fn topic_of_changes(name: &str) -> Arc<str> {
-    [Topic::CHANGES_TO_SETS, name].concat().into()
+    Topic::reserved(Topic::SET, name)
 }
 
 #[derive(Clone, Copy)]

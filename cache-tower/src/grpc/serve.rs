@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cache_core::adapter::Call;
+use cache_core::adapter::{Call, Hit};
 use futures::TryFutureExt;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, Request, Response, StatusCode};
 use serde::Serialize;
@@ -15,6 +15,7 @@ use tower::ServiceExt;
 
 use super::{Grpc, is_one_message, method_tag};
 use crate::cache::{Bound, Exchange, Loaded, Serve, Turn, drive};
+use crate::http::vary;
 use crate::web::{
     Buffered, CacheControl, Caller, End, Freshness, Origin, Payload, RawBytes, Reason, Refusal,
     Rules, Who, answer, forwarded, is_fault, is_grpc, note_tags, replay,
@@ -125,6 +126,12 @@ fn key<'a>(
     ))
 }
 
+/// The headers that could tell one caller of the audience from another, if the request has none of them.
+fn anonymity(rules: &Rules, request: &HeaderMap) -> Option<Vec<HeaderName>> {
+    Some(rules.personal_headers(request))
+        .filter(|names| !names.iter().any(|name| request.contains_key(name)))
+}
+
 pub(crate) fn serve<S, R, B>(
     bound: Arc<Bound<Grpc>>,
     (inner, service): (S, u64),
@@ -149,6 +156,7 @@ where
             engine.lend(&key, &|_| {}, TAGGER, &mut |kept, age| {
                 hit = kept
                     .downcast_ref()
+                    .filter(|kept| vary::suits(kept, &head.headers))
                     .map(|kept| grpc.rules.restore(kept, replay(kept, age.get())));
                 hit.is_some()
             });
@@ -175,18 +183,25 @@ where
         Box::pin(async move {
             // The timer of a channel or a server is inside this layer, so it does not cover a wait here.
             let patience = timeout(&head.headers).unwrap_or(Duration::MAX);
-            let (step, caller) = match call {
-                Some((call, caller)) => {
-                    match tokio::time::timeout(patience, bound.engine.begin(call)).await {
-                        Ok(step) => (step, caller),
-                        Err(_) => return Ok(Refusal::DeadlinePassed.response(true)),
-                    }
+            let mut begun = None;
+            if let Some((call, caller)) = call {
+                let mut suits = |hit: &Hit| {
+                    hit.typed().is_some_and(|hit| vary::suits(&hit.value, &head.headers))
+                };
+                match tokio::time::timeout(patience, bound.engine.begin_if(call, &mut suits)).await
+                {
+                    Ok(step) => begun = step.map(|step| (step, caller)),
+                    Err(_) => return Ok(Refusal::DeadlinePassed.response(true)),
                 }
-                None => (bound.engine.pass(), Caller::PASSING),
-            };
+            }
+            let (step, caller) = begun.unwrap_or_else(|| (bound.engine.pass(), Caller::PASSING));
+            // Only the `private` replies to callers without credentials are bound to their requests.
+            let is_anonymous = anonymity(&bound.protocol.rules, &head.headers).is_some();
+            let may_stand_in =
+                move |hit: &Hit<CachedResponse>| is_anonymous || hit.value.0.variant.is_none();
             let exchange =
                 Unary { bound: bound.clone(), inner, request: (head, R::replay(body)), caller };
-            answer(drive(step, exchange, |_| true).await, true, |kept, age| {
+            answer(drive(step, exchange, may_stand_in).await, true, |kept, age| {
                 bound.protocol.rules.restore(kept, replay(kept, age))
             })
         })
@@ -232,11 +247,7 @@ where
             // The caller has its answer, so its deadline no longer applies.
             request.headers_mut().remove("grpc-timeout");
         }
-        let is_personal = grpc
-            .rules
-            .personal_headers(request.headers())
-            .iter()
-            .any(|name| request.headers().contains_key(name));
+        let personal = anonymity(&grpc.rules, request.headers());
         let declined = || if caller.is_stranger { Loaded::Withheld } else { Loaded::Declined };
         let mut response = match inner.oneshot(request).await {
             Ok(response) => response,
@@ -252,12 +263,18 @@ where
         note_tags(response.headers());
         let control = CacheControl::of(response.headers());
         let sharing = grpc.rules.check_sharing(caller, response.headers(), &control, false);
-        let sharing =
-            sharing.and(if control.private && is_personal { Err(Reason::Private) } else { Ok(()) });
+        let sharing = sharing.and(if control.private && personal.is_none() {
+            Err(Reason::Private)
+        } else {
+            Ok(())
+        });
         bound.note_sharing(caller, sharing, response.extensions_mut());
         if turn.is_uncached {
             return (Ok(response.map(CacheBody::untouched)), Loaded::Withheld);
         }
+        let variant = personal
+            .filter(|_| control.private)
+            .and_then(|names| vary::variant(names, &HeaderMap::new()));
         let judge = |head: &http::response::Parts, body: Bytes, trailers: Option<HeaderMap>| {
             let Some(code) =
                 status(&head.headers, trailers.as_ref()).filter(|code| !FAULTS.contains(code))
@@ -271,7 +288,7 @@ where
                     &head.headers,
                     body,
                     trailers.as_ref(),
-                    None,
+                    variant,
                     Freshness::of_age(&head.headers),
                     grpc.rules.pack_extensions(&head.extensions),
                 ))

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::hash::Hash;
+use std::sync::Once;
 
 use cache_core::adapter::Identity;
 use http::header::{self, HeaderName};
@@ -11,7 +12,6 @@ use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
 use super::Http;
-use crate::cache::Spec;
 use crate::web::{Rules, Who, forwarded};
 
 /// The URI as a router got it, if there is one.
@@ -46,21 +46,46 @@ pub(crate) fn matched_route(request: &Parts) -> Option<&str> {
 #[derive(Clone, Copy, Hash)]
 pub struct Client(u64);
 
-/// A client may add its credentials inside the cache, and one line of code may make a client for
-/// each tenant. So unless the layer has a name, each client has entries of its own.
-#[inline]
-pub(crate) fn mark_client(request: &mut Parts, spec: &Spec<Http>, service: u64) {
-    // A server's requests have an authority only from HTTP/2 on.
-    let Some(authority) = request.uri.authority() else { return };
-    let is_from_a_client = match original_uri(request) {
-        // A handler has sent the router's request on to another server.
-        Some(original) => original.authority() != Some(authority),
-        None => request.version < Version::HTTP_2 && matched_route(request).is_none(),
-    };
-    if is_from_a_client && spec.name.is_none() {
-        request.extensions.insert(Client(service));
-    } else {
-        request.extensions.remove::<Client>();
+/// Whether a request has come to a server, or is leaving a client.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Side {
+    Server,
+    Client,
+    /// Outside a router, a request of HTTP/2 or later looks the same on both.
+    Either,
+}
+
+impl Side {
+    #[inline]
+    pub(crate) fn of(request: &Parts) -> Self {
+        // A server's requests have an authority only from HTTP/2 on.
+        let Some(authority) = request.uri.authority() else { return Self::Server };
+        match original_uri(request) {
+            Some(original) if original.authority() == Some(authority) => Self::Server,
+            // A handler has sent the router's request on to another server.
+            Some(_) => Self::Client,
+            None if matched_route(request).is_some() => Self::Server,
+            None if request.version < Version::HTTP_2 => Self::Client,
+            None => Self::Either,
+        }
+    }
+
+    /// A client may add its credentials inside the cache, and one line of code may make a client for
+    /// each tenant. So each service that may be a client has entries of its own.
+    #[inline]
+    pub(crate) fn mark(self, request: &mut Parts, service: u64) {
+        static LOGGED: Once = Once::new();
+        match self {
+            Self::Client => drop(request.extensions.insert(Client(service))),
+            Self::Either => {
+                LOGGED.call_once(|| tracing::info!(
+                    "outside a router, each service of an unnamed layer keeps its HTTP/2 responses to itself; on a server, give the layer a `name`"
+                ));
+                request.extensions.insert(Client(service));
+            }
+            _ if request.uri.authority().is_some() => drop(request.extensions.remove::<Client>()),
+            _ => {}
+        }
     }
 }
 

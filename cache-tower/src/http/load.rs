@@ -54,11 +54,11 @@ where
                 request.headers_mut().remove(name);
             }
         }
-        let expired =
-            turn.expired.take().filter(|hit| vary::Search::default().suits(&hit.value, &headers));
+        let expired = turn.expired.take().filter(|hit| vary::suits(&hit.value, &headers));
         let may_stand_in = expired.as_ref().is_some_and(rfc::may_serve);
-        let revalidating =
-            expired.filter(|hit| rfc::add_validators(request.headers_mut(), &hit.value));
+        let revalidating = expired
+            .filter(|hit| !hit.is_made_from_caches())
+            .filter(|hit| rfc::add_validators(request.headers_mut(), &hit.value));
         if http.rules.reads_body && !turn.is_uncached {
             request.headers_mut().remove(header::ACCEPT_ENCODING);
         }
@@ -75,7 +75,7 @@ where
         let status = response.status();
         let (response, mut loaded) = match revalidating {
             Some(hit) if status == StatusCode::NOT_MODIFIED => {
-                bound.engine.inherit_dependencies(&hit);
+                bound.engine.inherit_tags(&hit);
                 let expired = hit.value;
                 let freshened = rfc::freshen(&expired, response.into_parts().0.headers);
                 let (mut head, body) = http.rules.restore(&expired, freshened).into_parts();

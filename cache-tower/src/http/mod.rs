@@ -7,7 +7,7 @@ mod load;
 mod rfc;
 mod serve;
 mod tags;
-mod vary;
+pub(crate) mod vary;
 mod write;
 
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 use cache_core::{Policy, Strategy};
 use http::StatusCode;
 
-pub(crate) use self::key::{mark_client, matched_route, original_path};
+pub(crate) use self::key::{Side, matched_route, original_path};
 pub use self::layer::FindAmount;
 pub(crate) use self::serve::serve;
 pub(crate) use self::tags::{Tags, path_tags, url_tags};

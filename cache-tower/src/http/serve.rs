@@ -9,8 +9,8 @@ use http_body::Body;
 
 use super::key::Key;
 use super::load::Fetch;
-use super::vary::Search;
-use super::{Http, Keeps, Tags, conditional, mark_client, matched_route, path_tags, rfc, write};
+use super::vary::{self, Search};
+use super::{Http, Keeps, Side, Tags, conditional, matched_route, path_tags, rfc, write};
 use crate::cache::{Bound, Serve, Served, drive};
 use crate::web::{CacheControl, Caller, Origin, Payload, Reason, answer, replay};
 use crate::{CacheBody, CacheService, CachedResponse, ResponseFuture};
@@ -30,7 +30,9 @@ where
         request: Request<R>,
     ) -> ResponseFuture<Self::Response, S::Error> {
         let (mut head, body) = request.into_parts();
-        mark_client(&mut head, &shared.spec, *id);
+        // Layers of one name share their entries, whichever side they are on.
+        let side = if shared.spec.name.is_some() { Side::Server } else { Side::of(&head) };
+        side.mark(&mut head, *id);
         serve(&shared.on(matched_route(&head).unwrap_or("*")), || inner.clone(), head, body)
     }
 }
@@ -151,7 +153,7 @@ where
     };
     let asked = headers.clone();
     let may_stand_in = move |hit: &Hit<CachedResponse>| {
-        Search::default().suits(&hit.value, &asked) && (!is_rfc || rfc::may_serve(hit))
+        vary::suits(&hit.value, &asked) && (!is_rfc || rfc::may_serve(hit))
     };
     let mut served = drive(step, fetch, may_stand_in).await;
     if let (true, Served::Origin { output: Ok(response), .. }) = (lacks_identity, &mut served) {

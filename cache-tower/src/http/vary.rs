@@ -32,7 +32,7 @@ pub(super) fn names(response: &HeaderMap, further: Vec<HeaderName>) -> Option<Ve
     Some(names)
 }
 
-pub(super) fn variant(names: Vec<HeaderName>, request: &HeaderMap) -> Option<Variant> {
+pub(crate) fn variant(names: Vec<HeaderName>, request: &HeaderMap) -> Option<Variant> {
     (!names.is_empty()).then(|| Variant { digest: digest_of(&names, request), names })
 }
 
@@ -43,6 +43,11 @@ fn digest_of(names: &[HeaderName], request: &HeaderMap) -> [u8; 32] {
         values.push(None);
     }
     digest(&values[..], None).unwrap_or_default()
+}
+
+/// Whether a kept response may go to this request.
+pub(crate) fn suits(kept: &CachedResponse, request: &HeaderMap) -> bool {
+    Search::default().suits(kept, request)
 }
 
 /// One request's way through a key's slots.

@@ -7,7 +7,7 @@ use tower::Service;
 
 use super::Routes;
 use super::table::Cached;
-use crate::http::{Target, path_tags};
+use crate::http::{Side, Target, path_tags};
 use crate::web::{Origin, Payload};
 use crate::{CacheBody, ConcurrencyLimit, LimitedBody, ReplayBody, ResponseFuture};
 
@@ -45,7 +45,10 @@ where
             .and_then(|route| Some((route, route.cache.as_ref()?)))
         {
             Some((route, Cached::Http(shared))) => {
-                crate::http::mark_client(&mut head, &shared.spec, self.id);
+                // A file of routes describes a server, unless the request shows otherwise.
+                let side =
+                    if Side::of(&head) == Side::Client { Side::Client } else { Side::Server };
+                side.mark(&mut head, self.id);
                 crate::http::serve(&shared.on(&route.pattern), limited, head, body)
             }
             #[cfg(feature = "grpc")]

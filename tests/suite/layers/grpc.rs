@@ -294,3 +294,22 @@ async fn a_budget_and_a_rate_give_resource_exhausted_and_a_fault_is_refunded() {
             && refused.metadata().contains_key("grpc-retry-pushback-ms")
     );
 }
+
+#[tokio::test]
+async fn a_private_reply_to_a_caller_without_credentials_goes_to_no_caller_with_them() {
+    let private =
+        tower::util::MapResponseLayer::new(|mut response: Response<tonic::body::Body>| {
+            response.headers_mut().insert("cache-control", "private".parse().unwrap());
+            response
+        });
+    let cache = CacheLayer::grpc(PRODUCT, Audience::header("x-tenant"), Policy::ttl(MINUTE));
+    let mut client = client!(Shop::default(), (cache.backend(Backend::memory()), private));
+    for (key, run) in [(None, "1"), (Some("ann"), "2"), (Some("bob"), "3"), (None, "1")] {
+        let mut request = tonic::Request::new(id(7));
+        request.metadata_mut().insert("x-tenant", "acme".parse().unwrap());
+        if let Some(key) = key {
+            request.metadata_mut().insert("x-api-key", key.parse().unwrap());
+        }
+        assert_eq!(client.get_product(request).await.unwrap().get_ref().name, run);
+    }
+}

@@ -177,7 +177,8 @@ on_redis! {
     async fn clients_that_one_line_makes_for_other_tenants_share_only_under_a_name(fleet) {
         use tower::{Layer, ServiceExt};
 
-        for (name, expected) in [(None, ["acme", "globex", "initech"]), (Some("partner"), ["acme"; 3])] {
+        let (own, old, new) = (["acme", "globex", "initech"], http::Version::HTTP_11, http::Version::HTTP_2);
+        for (name, version, expected) in [(None, old, own), (None, new, own), (Some("partner"), old, ["acme"; 3])] {
             let layer_on = |node| {
                 let layer = CacheLayer::http(Audience::Public, Policy::ttl(MINUTE)).backend(node);
                 name.into_iter().fold(layer, CacheLayer::name)
@@ -186,7 +187,7 @@ on_redis! {
             for (layer, tenant) in [(&here, "acme"), (&there, "globex"), (&here, "initech")] {
                 let client = layer.layer(tower::service_fn(move |_| std::future::ready(Ok::<_, Infallible>(Response::new(Body::from(tenant))))));
                 for _ in 0..2 {
-                    let request = Request::get("http://partner.test/me").body(Body::empty()).unwrap();
+                    let request = Request::get("http://partner.test/me").version(version).body(Body::empty()).unwrap();
                     answers.push(Reply::read(client.clone().oneshot(request).await.unwrap().map(Body::new)).await);
                 }
             }

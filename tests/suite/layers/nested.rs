@@ -17,6 +17,17 @@ fn stock_route(db: &Origin) -> MethodRouter {
     any(async move || stock(db).await.to_string())
 }
 
+/// Its response must be revalidated at once, and is then good for a minute.
+fn confirming<F: Future<Output = u64> + Send>(
+    body: impl FnOnce() -> F + Clone + Send + Sync + 'static,
+) -> MethodRouter {
+    any(async move |request: http::HeaderMap| match request.contains_key("if-none-match") {
+        true => (http::StatusCode::NOT_MODIFIED, [("cache-control", "max-age=60")]).into_response(),
+        false => ([("cache-control", "no-cache"), ("etag", "\"a\"")], body().await.to_string())
+            .into_response(),
+    })
+}
+
 on_both! {
     async fn a_route_follows_the_function_that_it_calls(fleet) {
         let (db, nodes) = (Origin::new(6000), [fleet.node().await, fleet.node().await]);
@@ -41,21 +52,31 @@ on_both! {
         }
     }
 
-    async fn a_response_keeps_its_dependencies_through_a_304(fleet) {
+    async fn a_response_keeps_its_tags_through_a_304(fleet) {
         let (db, nodes) = (Origin::new(6000), [fleet.node().await, fleet.node().await]);
         let origin = db.clone();
-        let handler = any(async move |request: http::HeaderMap| match request.contains_key("if-none-match") {
-            true => (http::StatusCode::NOT_MODIFIED, [("cache-control", "max-age=60")]).into_response(),
-            false => ([("cache-control", "no-cache"), ("etag", "\"a\"")], stock(origin).await.to_string()).into_response(),
+        let handler = confirming(async move || {
+            cache_core::tag("row");
+            origin.load().await.unwrap()
         });
         let site = Site::of(handler.layer(CacheLayer::by_headers(Audience::Public).backend(nodes[0].clone()))).await;
         for outcome in ["miss", "miss", "local_hit"] {
             let reply = site.get("/").await;
-            assert_eq!((reply.text().as_str(), reply.outcome()), ("6000", outcome));
+            assert_eq!((reply.text().as_str(), reply.outcome(), db.loads()), ("6000", outcome, 1));
         }
         db.set(7000);
-        nodes[1].scope(async { stock_cache().invalidate().await.unwrap() }).await;
+        nodes[1].invalidate_tag("row").await.unwrap();
         eventually(async || site.text("/", &[]).await == "7000").await;
+    }
+
+    async fn a_304_does_not_carry_a_response_past_what_it_read(fleet) {
+        let (db, node) = (Origin::new(1), fleet.node().await);
+        let (origin, rows) = (db.clone(), node.cache::<(), u64>("rows", Policy::ttl(ms(300))));
+        let handler = confirming(async move || rows.get_or_load(&(), || origin.load()).await.unwrap());
+        let site = Site::of(handler.layer(CacheLayer::by_headers(Audience::Public).backend(node))).await;
+        assert_eq!([site.text("/", &[]).await, site.text("/", &[]).await], ["1"; 2]);
+        db.set(2);
+        eventually(async || site.text("/", &[]).await == "2").await;
     }
 
     async fn headers_of_the_response_and_the_request_itself_give_tags(fleet) {
