@@ -60,7 +60,7 @@ on_both! {
         let ([a, b], origin) = (sets(fleet).await, Origin::new(0));
         for round in 0..2 {
             origin.hold(1);
-            let reload = a.load_ranges(0..=0, async |_| origin.clone().load().await.map(|_| vec![1, 2]));
+            let reload = a.load(async { origin.clone().load().await.map(|_| [1, 2]) });
             let change = async {
                 origin.reaches(round + 1).await;
                 b.insert([3]).await.unwrap();
@@ -234,6 +234,71 @@ on_redis! {
         other.clear().await.unwrap();
         proxy.heal();
         comes_to(&other, &[2]).await;
+    }
+
+    async fn a_cancelled_change_that_lands_shows_on_its_own_node(fleet) {
+        let (node, proxy) = fleet.proxied().await;
+        let ([other], set): (_, Set) = (sets(fleet).await, node.preloaded_set("blocked"));
+        set.replace([1]).await.unwrap();
+        set.insert([2]).await.unwrap();
+        comes_to(&other, &[1, 2]).await;
+        sleep(ms(200)).await;
+        proxy.pause(Lane::Replies);
+        tokio::select! {
+            result = set.insert([7]) => panic!("{result:?}"),
+            () = comes_to(&other, &[1, 2, 7]) => {}
+        }
+        proxy.heal();
+        comes_to(&set, &[1, 2, 7]).await;
+    }
+
+    async fn a_refresh_that_cannot_be_published_is_not_shown_and_then_taken_back(fleet) {
+        let ((node, proxy), origin) = (fleet.proxied().await, Origin::new(1));
+        node.scope(tariff(&origin)).await.unwrap();
+        origin.set(2);
+        origin.hold(1);
+        eventually(async || node.scope(tariff(&origin)).await == Ok(1) && origin.loads() == 2).await;
+        proxy.isolate();
+        origin.release();
+        sleep(secs(1)).await;
+        assert_eq!(node.scope(tariff(&origin)).await, Ok(1));
+    }
+
+    async fn old_code_does_not_merge_away_a_change_that_it_cannot_read(fleet) {
+        #[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        #[serde(rename = "Id")]
+        enum Old { User(u32) }
+        #[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        #[serde(rename = "Id")]
+        enum New { User(u32), Bot(u32) }
+
+        let old = fleet.node().await.preloaded_set("ids");
+        old.replace([Old::User(0)]).await.unwrap();
+        fleet.node().await.preloaded_set("ids").insert([New::Bot(1)]).await.unwrap();
+        old.insert((1..5000).map(Old::User)).await.unwrap();
+        sleep(ms(500)).await;
+        assert_eq!(fleet.node().await.preloaded_set::<New>("ids").contains(&New::Bot(1)).await, Ok(true));
+    }
+
+    async fn a_clear_that_redis_forgets_does_not_end_what_was_loaded_after_it(fleet) {
+        let [a] = sets(fleet).await;
+        a.replace([1]).await.unwrap();
+        fleet.redis().run::<()>(&["SAVE"]);
+        sleep(ms(20)).await;
+        a.clear().await.unwrap();
+        a.replace([2]).await.unwrap();
+        sleep(ms(1500)).await;
+        let [late] = sets(fleet).await;
+        comes_to(&late, &[2]).await;
+
+        fleet.redis_mut().restart();
+        eventually(async || {
+            let [new] = sets(fleet).await;
+            new.contains(&2).await == Ok(true)
+        }).await;
+        fleet.redis().run::<()>(&["DEL", "test:preload/blocked"]);
+        eventually(async || a.insert([3]).await.is_ok()).await;
+        comes_to(&late, &[2, 3]).await;
     }
 
     async fn changes_survive_a_restart_from_an_older_file_and_a_flush(fleet) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tracing::Instrument;
 
+use super::follow::Unfollowed;
 use super::store::LEASE;
 use super::{Loaded, Preload, off_thread};
 use crate::engine::MAX_FAILURES;
@@ -203,8 +204,10 @@ impl<V: Value> Build<V> {
                 *self.preload.overtaken.lock() = Some((self.clears, value))
             }
             Err(Error::Superseded) => {}
-            // Only Redis knows the changes that were made during the load.
-            Err(Error::Redis(error)) if self.preload.follows_log() => {
+            // Redis would bring back its older snapshot, and only it knows the changes made meanwhile.
+            Err(Error::Redis(error))
+                if self.preload.current().is_some_and(|held| held.slot.is_some()) =>
+            {
                 tracing::warn!(cache = &*self.preload.name, %error, "a reload is not published");
             }
             Err(error) => {
@@ -240,6 +243,7 @@ impl<V: Value> Build<V> {
         // No check of Redis may come between the publishing and this node's own swap.
         let _syncing = preload.syncing.lock().await;
         let clears = preload.state.lock().clears;
+        let unfollowed = Unfollowed::new(&preload);
         let published =
             store.publish(self.slot, (token, self.id), (self.loaded_at, self.position)).await?;
         self.in_redis = false;
@@ -248,13 +252,11 @@ impl<V: Value> Build<V> {
         if published.head != published.start {
             // If the changes cannot be had now, the watcher fetches the snapshot with them.
             let with_log = preload.with_log(store, loaded).await.ok().and_then(Result::ok);
-            let Some(with_log) = with_log else {
-                preload.news.notify_one();
-                return Ok(());
-            };
+            let Some(with_log) = with_log else { return Ok(()) };
             loaded = with_log;
         }
         let is_swapped = preload.swap(Some(loaded.into()), |state| state.clears == clears);
+        unfollowed.followed();
         is_swapped.then_some(()).ok_or(Error::Superseded)
     }
 
@@ -271,6 +273,7 @@ impl<V: Value> Build<V> {
             start: 0,
             position: 0,
             log_weight: 0,
+            lacks_changes: false,
         };
         let _syncing = self.preload.syncing.lock().await;
         let changes = self.preload.state.lock().changed_while_building.clone();

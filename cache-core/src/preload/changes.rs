@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::follow::Unfollowed;
 use super::format::Change;
 use super::store::{Standing, Store};
 use super::{Loaded, Preload, off_thread};
@@ -85,6 +86,7 @@ impl<V: Value> Preload<V> {
             let build = held.map_or(0, |held| held.version);
             Ok::<_, Error>((build, store.add_change(slot, build, &bytes).await?))
         };
+        let unfollowed = Unfollowed::new(self);
         let (mut build, mut page) = add().await?;
         if page.standing == Standing::NotLoaded {
             // The set may be in the other slot by now. If Redis has lost it, this node puts it back.
@@ -115,21 +117,18 @@ impl<V: Value> Preload<V> {
             }
         }
         drop(syncing);
+        unfollowed.followed();
         if let Some(held) = self.current().filter(|held| self.has_long_log(held)) {
             store.remote.spawn(self.clone().republish(held));
         }
         Ok(())
     }
 
-    /// Whether this node has a set from Redis, which changes as its log there does.
-    pub(super) fn follows_log(&self) -> bool {
-        self.format.changes.is_some() && self.current().is_some_and(|held| held.slot.is_some())
-    }
-
     /// Whether the log should be merged into a new snapshot. Every node fetches that, so the log
-    /// may grow in proportion to the set.
+    /// may grow in proportion to the set. A node that lacks a change must leave that to others.
     fn has_long_log(&self, held: &Loaded<V>) -> bool {
-        held.log_weight > ((self.format.len)(&held.value) / 4).clamp(4096, 200_000)
+        !held.lacks_changes
+            && held.log_weight > ((self.format.len)(&held.value) / 4).clamp(4096, 200_000)
     }
 
     /// The next version of a snapshot.
@@ -173,6 +172,7 @@ impl<V: Value> Preload<V> {
                 move || page.changes.iter().flat_map(|bytes| (format.decode)(bytes)).collect();
             let changes: Vec<_> = compute(size, decode).await.unwrap_or_default();
             if changes.len() < count {
+                loaded.lacks_changes = true;
                 self.stats.bump(Count::Unreadable);
                 tracing::error!(
                     cache = &*self.name,

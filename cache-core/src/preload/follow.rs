@@ -26,6 +26,7 @@ impl<V> Loaded<V> {
             start,
             position: start,
             log_weight: 0,
+            lacks_changes: false,
         }
     }
 
@@ -34,6 +35,29 @@ impl<V> Loaded<V> {
             published.start < self.start || published.head < self.position
         } else {
             self.slot.is_some() && published.born_by < self.born
+        }
+    }
+}
+
+/// A write to Redis that this node has yet to follow. No notice tells a node of its own writes, so
+/// if the caller leaves or the reply is lost, this has the watcher look.
+pub(super) struct Unfollowed<'a, V>(Option<&'a Preload<V>>);
+
+impl<'a, V> Unfollowed<'a, V> {
+    pub(super) fn new(preload: &'a Preload<V>) -> Self {
+        Self(Some(preload))
+    }
+
+    pub(super) fn followed(mut self) {
+        self.0 = None;
+    }
+}
+
+impl<V> Drop for Unfollowed<'_, V> {
+    fn drop(&mut self) {
+        if let Some(preload) = self.0 {
+            preload.must_check.store(true, Relaxed);
+            preload.news.notify_one();
         }
     }
 }
@@ -95,8 +119,7 @@ impl<V: Value> Preload<V> {
                 continue;
             }
             // A Redis that restarts from a file brings back what was cleared or replaced since.
-            let last_clear = self.state.lock().last_clear;
-            if last_clear.is_some_and(|(at, seen)| cleared_at < at && published.born_by < seen) {
+            if self.was_cleared(&published, cleared_at) {
                 let (clearing, remote) = (self.clearing(), store.remote.clone());
                 remote.spawn(clearing.committed());
                 return Ok(());
@@ -145,6 +168,17 @@ impl<V: Value> Preload<V> {
                 }
             }
         }
+    }
+
+    /// Whether Redis has forgotten a clear that ended this snapshot, and nothing has been loaded since.
+    fn was_cleared(&self, published: &Published, cleared_at: u64) -> bool {
+        let Some((at, seen)) = self.state.lock().last_clear else { return false };
+        let precedes = |loaded_at: u64| loaded_at < at / 1000;
+        // The clock of a new master may be behind, so this node's must agree.
+        cleared_at < at
+            && precedes(published.loaded_at)
+            && published.born_by < seen
+            && self.current().is_none_or(|held| precedes(held.loaded_at))
     }
 
     /// Redis has no snapshot. If this node has, the next caller who can loads it anew.

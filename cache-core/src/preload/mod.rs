@@ -92,6 +92,8 @@ pub(crate) struct Loaded<V> {
     position: u64,
     /// About how many items the changes between those have.
     log_weight: usize,
+    /// Whether this code could not read one of them.
+    lacks_changes: bool,
 }
 
 #[derive(Default)]

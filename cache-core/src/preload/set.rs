@@ -116,7 +116,7 @@ impl<T: Member> PreloadedSet<T> {
             }
             Ok(items)
         };
-        self.publish(gather).await
+        self.load(gather).await
     }
 
     fn count_ranges(&self, ids: &RangeInclusive<u64>) -> Result<u64, ConfigError> {
@@ -130,10 +130,11 @@ impl<T: Member> PreloadedSet<T> {
         }
     }
 
-    /// Replaces the set on every node with these items.
+    /// Replaces the set on every node with these items. If they come from a query, use
+    /// [`load`](Self::load), which keeps the changes that are made while that runs.
     pub async fn replace(&self, items: impl IntoIterator<Item = T>) -> Result<(), Error> {
-        let items = items.into_iter().collect();
-        self.publish(async { Ok(items) })
+        let items = Vec::from_iter(items);
+        self.load(async { Ok(items) })
             .await
             .map_err(|(LoadError::Origin(error) | LoadError::Backend(error))| error)
     }
@@ -198,11 +199,20 @@ impl<T: Member> PreloadedSet<T> {
         })
     }
 
-    async fn publish<E>(
+    /// Replaces the set on every node with what `items` gives. An [`insert`](Self::insert) or a
+    /// [`remove`](Self::remove) that is made meanwhile is kept.
+    ///
+    /// # Errors
+    ///
+    /// If `items` or Redis fails, or a later load wins. The previous snapshot then stays.
+    pub async fn load<I: IntoIterator<Item = T>, E>(
         &self,
-        items: impl Future<Output = Result<Vec<T>, E>>,
+        items: impl Future<Output = Result<I, E>>,
     ) -> Result<(), LoadError<E>> {
-        let members = async { Ok(contents(items.await.map_err(LoadError::Origin)?).await?) };
+        let members = async {
+            let items = items.await.map(Vec::from_iter).map_err(LoadError::Origin)?;
+            Ok(contents(items).await?)
+        };
         self.preload.reload(members).await.map_err(|error| match error {
             LoadError::Origin(inner) => inner,
             LoadError::Backend(error) => error.into(),

@@ -123,10 +123,7 @@ impl Admin {
     /// let blocked = cache_core::Backend::current().preloaded_set::<u64>("blocked");
     /// let admin = admin.reloader("blocked", move || {
     ///     let blocked = blocked.clone();
-    ///     async move {
-    ///         blocked.replace(blocked_ids().await?).await?;
-    ///         Ok::<_, Box<dyn std::error::Error + Send + Sync>>(())
-    ///     }
+    ///     async move { blocked.load(blocked_ids()).await }
     /// });
     /// ```
     pub fn reloader<F, E>(
