@@ -1,6 +1,5 @@
 //! What caches, limiters and preloaded data need from their backend.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -38,8 +37,6 @@ pub(crate) struct Hub {
     /// What the backend does each second. It is told whether the caches have just been swept.
     pub(crate) chores: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
     has_housekeeper: AtomicBool,
-    /// For preloaded data that a write has put in doubt: the task that clears it runs while this is held.
-    repeating: parking_lot::Mutex<HashMap<Target, Arc<()>>>,
 }
 
 impl Hub {
@@ -54,7 +51,6 @@ impl Hub {
             max_value_size,
             chores: OnceLock::new(),
             has_housekeeper: false.into(),
-            repeating: Default::default(),
         }
     }
 
@@ -66,15 +62,9 @@ impl Hub {
         write: Write,
     ) -> Option<Unsent> {
         let mut doubt_until = Instant::LONG_AGO;
-        match (write, &target) {
-            (Write::Done, _) => {}
-            (Write::Unknown, Target::Preload(_)) => {
-                self.repeat_while_in_doubt(target.clone(), hold_off)
-            }
-            (Write::Unknown, _) => {
-                doubt_until = self.node.clock.now() + DOUBT;
-                self.node.doubt(&target, DOUBT);
-            }
+        if write == Write::Unknown {
+            doubt_until = self.node.clock.now() + DOUBT;
+            self.node.doubt(&target, DOUBT);
         }
         let Some(remote) = &self.remote else {
             self.node.invalidate(&target);
@@ -83,23 +73,6 @@ impl Hub {
         let memory =
             if matches!(target, Target::Tag(_)) { self.node.tag_memory() } else { hold_off };
         Some(remote.invalidate(target, Retention { memory, doubt_until }))
-    }
-
-    /// Preloaded data has no lifetime to shorten, so it is cleared again each second.
-    fn repeat_while_in_doubt(self: &Arc<Self>, target: Target, memory: Duration) {
-        let (hub, running) = (Arc::downgrade(self), Arc::new(()));
-        // A later write's task takes the place of an earlier one's.
-        let is_latest = Arc::downgrade(&running);
-        self.repeating.lock().insert(target.clone(), running);
-        self.carried.spawn(Box::pin(async move {
-            for _ in 0..DOUBT.as_secs() {
-                tokio::time::sleep(TICK).await;
-                let Some(hub) = hub.upgrade().filter(|_| is_latest.strong_count() > 0) else {
-                    return;
-                };
-                hub.invalidate(target.clone(), memory, Write::Done);
-            }
-        }));
     }
 
     /// Makes sure that a task frees what is dead. Its runtime may end, and then the next caller's takes over.

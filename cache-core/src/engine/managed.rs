@@ -53,7 +53,7 @@ impl Listener for Engine {
             }
             // A flight may have missed an invalidation. The copies are checked when they are next read.
             News::Gap => state.flights.void_all(),
-            News::Built | News::Permit(_) => {}
+            News::Built | News::InDoubt(_) | News::Permit(_) => {}
         }
         state.order.report(&self.hub.budget);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Pattern;
+use crate::clock::Instant;
 use crate::key::Key;
 
 /// Something that can be invalidated.
@@ -46,6 +47,8 @@ pub(crate) enum News<'a> {
     /// Every entry of every cache was invalidated.
     AllInvalidated,
     Built,
+    /// A write to preloaded data may still land until then. Its clear comes next.
+    InDoubt(Instant),
     /// One of this node's claims was handed a permit, or had it revoked.
     Permit(&'a [u8]),
     /// Notices may have been missed.

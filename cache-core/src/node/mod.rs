@@ -223,6 +223,9 @@ impl Node {
             let now = self.clock.now();
             self.doubts.record(local_hash(target), (now + time, 0), now, Duration::ZERO);
             self.last_doubt.advance(now + time);
+            if let Target::Preload(name) = target {
+                self.tell(Some(Topic::Preload(name.clone())), News::InDoubt(now + time));
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 mod build;
 mod changes;
 mod contents;
+mod doubt;
 mod follow;
 mod format;
 mod managed;
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub(crate) use self::contents::Contents;
+use self::doubt::Doubt;
 use self::format::Change;
 pub(crate) use self::format::Format;
 pub use self::members::Member;
@@ -67,6 +69,7 @@ pub struct Preload<V> {
     news: Arc<Notify>,
     /// Whether the watcher has heard of anything but changes.
     must_check: AtomicBool,
+    doubt: Doubt,
 }
 
 #[derive(Clone, Copy)]
@@ -138,6 +141,7 @@ impl<V: Value> Preload<V> {
             due: AtomicInstant::new(Instant::NEVER),
             schedules: 0.into(),
             must_check: false.into(),
+            doubt: Doubt::new(),
             store: shared.map(|(remote, settings)| Store::new(remote, &name, settings.version)),
             name: name.clone(),
             hub: hub.clone(),
@@ -285,11 +289,14 @@ impl<V: Value> Preload<V> {
 
 impl<V: Value> Listener for Preload<V> {
     fn hear(&self, news: News<'_>) {
-        if matches!(news, News::Cleared) {
+        if let News::InDoubt(until) = news {
+            return self.doubt.until.advance(until);
+        } else if matches!(news, News::Cleared) {
             let mut state = self.state.lock();
             (state.clears, state.building) = (state.clears + 1, None);
             drop(state);
             self.swap(None, |_| true);
+            self.doubt.after_clear(&self.hub, &self.name);
         }
         if !matches!(news, News::Changed(_)) {
             self.must_check.store(true, Relaxed);

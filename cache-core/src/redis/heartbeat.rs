@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use super::Remote;
 use super::client::{Connection, Request, slot_of};
+use super::script::PROBE;
 use super::shard::Shard;
 use crate::RedisError;
 use crate::clock::Instant;
@@ -26,20 +27,24 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(1);
 const MARK_LIFE: Duration = Duration::from_secs(3600);
 
 /// The key of this node's mark on one master, and the last time that it is known to have held.
+#[derive(Clone)]
 pub(super) struct Mark {
     key: String,
     written: Option<Instant>,
 }
 
 impl Remote {
-    /// On a Cluster, the mark is in the master's lowest slot, which its successor takes over.
-    fn mark_slot(&self, shard: &Shard) -> Option<u16> {
-        if self.link.server.is_cluster() { self.link.first_slot(shard) } else { Some(0) }
-    }
-
-    /// `None` for a master without slots.
-    pub(super) fn mark_key(&self, shard: &Shard) -> Option<String> {
-        let slot = self.mark_slot(shard)?;
+    /// On a Cluster, a mark stays in its slot for as long as the master has that, and the master's
+    /// successor takes it over. A new one goes in the highest slot, which a reshard moves last.
+    /// A master without slots has none.
+    fn mark(&self, shard: &Shard) -> Option<(u16, Mark)> {
+        let slots =
+            if self.link.server.is_cluster() { self.link.slots_of(shard) } else { vec![0..=0] };
+        let is_own = |slot: &u16| slots.iter().any(|range| range.contains(slot));
+        let mut marks = self.marks.lock();
+        let slot = marks.keys().copied().filter(is_own).max().unwrap_or(*slots.last()?.end());
+        // One that came along with a slot would not be renewed, and would look lost if it were used again.
+        marks.retain(|other, _| *other == slot || !is_own(other));
         let new_mark = || {
             let is_in_slot = |n: &u32| slot_of(itoa::Buffer::new().format(*n).as_bytes()) == slot;
             Mark {
@@ -47,7 +52,39 @@ impl Remote {
                 written: None,
             }
         };
-        Some(self.marks.lock().entry(slot).or_insert_with(new_mark).key.clone())
+        Some((slot, marks.entry(slot).or_insert_with(new_mark).clone()))
+    }
+
+    /// Has the master run each command that any script does.
+    pub(super) async fn probe(
+        &self,
+        shard: &Shard,
+        control: &Connection,
+    ) -> Result<(), RedisError> {
+        let Some((_, Mark { key, .. })) = self.mark(shard) else { return Ok(()) };
+        let probe = PROBE.on(&format!("{key}/probe"));
+        self.unless_moved(control.send::<()>(&probe, false).await).map(drop)
+    }
+
+    /// Gives `None` for a key whose slot is leaving the master. The next beat may find another.
+    fn unless_moved<T>(&self, reply: Result<T, RedisError>) -> Result<Option<T>, RedisError> {
+        match reply {
+            Err(RedisError::Refused(text))
+                if matches!(text.split_once(' '), Some(("MOVED" | "ASK", _))) =>
+            {
+                self.link.doubted.notify_one();
+                Ok(None)
+            }
+            reply => reply.map(Some),
+        }
+    }
+
+    /// For a master whose connections have just broken. No mark will show whether it still has the
+    /// invalidations that came after the last one, so those are sent again.
+    pub(super) fn resend_unmarked(&self, shard: &Shard) {
+        if let Some((_, Mark { written: Some(written), .. })) = self.mark(shard) {
+            self.outbox.resend_remembered(written);
+        }
     }
 
     /// Checks the mark and writes it anew. If it had gone back, what was lost goes into the outbox.
@@ -56,13 +93,11 @@ impl Remote {
         shard: &Shard,
         control: &Connection,
     ) -> Result<(), RedisError> {
-        let Some((slot, key)) = self.mark_slot(shard).zip(self.mark_key(shard)) else {
-            return Ok(());
-        };
-        let written = self.marks.lock().get(&slot).and_then(|mark| mark.written);
+        let Some((slot, Mark { key, written })) = self.mark(shard) else { return Ok(()) };
         // The loss is dealt with before the mark is overwritten, in case that write's reply never comes.
-        let found: Option<u64> =
-            control.send(&Request::command("HGET").arg(&key).arg("at"), false).await?;
+        let found =
+            control.send::<Option<u64>>(&Request::command("HGET").arg(&key).arg("at"), false).await;
+        let Some(found) = self.unless_moved(found)? else { return Ok(()) };
         let found = found.map_or(Instant::LONG_AGO, Instant::from_nanos);
         if written.is_some_and(|written| found < written) {
             tracing::warn!("Redis has lost writes; the invalidations among them are sent again");

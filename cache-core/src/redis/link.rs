@@ -1,5 +1,6 @@
 //! Sends each request to the master that has its key, and bounds how long its caller waits.
 
+use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -87,12 +88,12 @@ impl Link {
         self.with_shard(key.as_bytes(), |shard| Arc::as_ptr(shard).addr())
     }
 
-    /// The lowest slot that a Cluster's master has.
-    pub(super) fn first_slot(&self, shard: &Shard) -> Option<u16> {
+    /// The slots that a Cluster's master has, in order.
+    pub(super) fn slots_of(&self, shard: &Shard) -> Vec<RangeInclusive<u16>> {
         let routes = self.routes.load();
-        let range =
-            routes.ranges.iter().find(|range| Some(&range.master) == shard.endpoint.as_ref())?;
-        Some(*range.slots.start())
+        let own =
+            routes.ranges.iter().filter(|range| Some(&range.master) == shard.endpoint.as_ref());
+        own.map(|range| range.slots.clone()).collect()
     }
 
     /// Asks a Cluster which master has which slots, and retires the masters that are none any more.

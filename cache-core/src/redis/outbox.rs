@@ -208,6 +208,18 @@ impl Outbox {
         self.changed.notify_one();
     }
 
+    /// The same for what may not be lost at all, which is not worth invalidating everything for.
+    pub(super) fn resend_remembered(&self, since: Instant) {
+        let state = self.state.lock();
+        let remembered =
+            state.forgotten.map_or(since, |at| since.max(at + Duration::from_nanos(1)));
+        let has_any = state.confirmed.back().is_some_and(|(at, ..)| *at >= remembered);
+        drop(state);
+        if has_any {
+            self.resend_since(remembered);
+        }
+    }
+
     /// How often Redis has been found to have lost writes. If it rises during a read, that may have
     /// overtaken what is sent again.
     pub(crate) fn losses(&self) -> usize {

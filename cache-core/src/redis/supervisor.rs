@@ -9,7 +9,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::time::Instant;
 
 use super::notices::Subscription;
-use super::script::{PROBE, Request};
+use super::script::Request;
 use super::shard::{Connections, Lane, Shard, State};
 use super::{Endpoint, Remote};
 use crate::RedisError;
@@ -87,9 +87,7 @@ impl Remote {
         let open = |lane| server.connect(&endpoint, lane, self.link.timeout);
         let (control, data) = tokio::try_join!(open(Lane::Control), open(Lane::Data))?;
         server.check_role(&control).await?;
-        if let Some(mark) = self.mark_key(shard) {
-            control.send::<()>(&PROBE.on(&format!("{mark}/probe")), false).await?;
-        }
+        self.probe(shard, &control).await?;
         control.send::<()>(&Request::command("PUBLISH").arg(&self.inbox).arg(""), false).await?;
         self.renew_mark(shard, &control).await?;
         let (control, data) = (Arc::new(control), Arc::new(data));
@@ -143,6 +141,7 @@ impl Remote {
             let connected = Instant::now();
             if let Some(Ok(up)) = shard.connections().now_or_never() {
                 self.watch(shard, &up).await;
+                self.resend_unmarked(shard);
             }
             quick_losses = if backoff.reset_if_stable(connected) { 0 } else { quick_losses + 1 };
             if quick_losses > 3 {

@@ -11,7 +11,11 @@ use crate::web::Who;
 
 /// The usual spelling of a number or a UUID. Extractors read `007` and `+7` as 7.
 fn usual(text: &str) -> Cow<'_, str> {
-    if !text.starts_with('0') && text.len() < 32 && text.bytes().all(|byte| byte.is_ascii_digit()) {
+    let is_word = !text.starts_with(|first: char| first.is_ascii_digit() || "+-.".contains(first));
+    let is_usual_number =
+        || !text.starts_with('0') && text.bytes().all(|byte| byte.is_ascii_digit());
+    // A UUID has 32 digits.
+    if text.len() < 32 && (is_word || is_usual_number()) {
         return text.into();
     } else if let Ok(uuid) = uuid::Uuid::try_parse(text) {
         return uuid.hyphenated().to_string().into();

@@ -20,6 +20,16 @@ async fn assert_late_commit_is_seen(origin: &Origin, caches: &[Cache<u64, u64>])
     assert!(origin.loads() <= loads + 2, "a second is still a cache");
 }
 
+#[cached(strategy = "preload", skip(origin))]
+async fn table(origin: &Origin) -> Loaded {
+    origin.clone().load().await
+}
+
+#[invalidates(table_cache(), clear)]
+async fn update_table() -> Result<(), Failure> {
+    Err(Failure::Timeout)
+}
+
 on_both! {
     async fn a_write_that_was_cancelled_may_still_land(fleet) {
         let (origin, caches) = (Origin::new(1), fleet.caches::<2, u64>(Policy::ttl(MINUTE)).await);
@@ -68,6 +78,16 @@ on_both! {
 }
 
 on_redis! {
+    async fn preloaded_data_follows_a_late_write_whose_node_has_left(fleet) {
+        let ([writer, reader], origin) = ([fleet.node().await, fleet.node().await], Origin::new(1));
+        reader.scope(table(&origin)).await.unwrap();
+        writer.scope(update_table()).await.unwrap_err();
+        writer.shutdown().await;
+        eventually(async || reader.scope(table(&origin)).await == Ok(1) && origin.loads() > 1).await;
+        origin.set(2);
+        eventually(async || reader.scope(table(&origin)).await == Ok(2)).await;
+    }
+
     async fn an_invalidation_wins_over_an_earlier_put_that_it_overtakes(fleet) {
         let [cache, other] = fleet.caches::<2, u64>(Policy::ttl(MINUTE)).await;
         // The first poll leaves the put waiting for the cache's token.
@@ -93,19 +113,9 @@ async fn the_doubt_ends_after_a_minute() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_write_to_preloaded_data_may_still_land() {
-    #[cached(strategy = "preload", skip(origin))]
-    async fn table(origin: &Origin) -> Loaded {
-        origin.clone().load().await
-    }
-
-    #[invalidates(table_cache(), clear)]
-    async fn update() -> Result<(), Failure> {
-        Err(Failure::Timeout)
-    }
-
     let origin = Origin::new(1);
     let test = async {
-        update().await.unwrap_err();
+        update_table().await.unwrap_err();
         assert_eq!(table(&origin).await, Ok(1));
         origin.set(2);
         tokio::time::sleep(ms(1001)).await;

@@ -178,6 +178,19 @@ on_redis! {
         }).await;
     }
 
+    async fn an_invalidation_that_is_lost_just_after_a_mark_is_sent_again(fleet) {
+        let ((node, proxy), origin) = (fleet.proxied().await, Origin::new(1));
+        let cache = node.cache("rows", Policy::ttl(MINUTE));
+        origin.read(&cache).await.unwrap();
+        proxy.rule(|command| if command.0[0] == b"HSET" { Fate::Refuse } else { Fate::Pass });
+        sleep(ms(100)).await;
+        fleet.redis().run::<()>(&["SAVE"]);
+        origin.set(2);
+        cache.invalidate(&1).await.unwrap();
+        fleet.redis_mut().restart();
+        eventually(async || origin.read(&fleet.node().await.cache("rows", Policy::ttl(MINUTE))).await == Ok(2)).await;
+    }
+
     async fn a_large_batch_is_kept_whole_with_redis_far_away(fleet) {
         let ((node, link), ids) = (slow(fleet, 1000).await, Vec::from_iter(0..20_000_u64));
         link.set(ms(40), f64::INFINITY);

@@ -208,3 +208,20 @@ async fn operations_on_one_shard_share_a_call_even_beside_a_slot_that_is_moving(
     read_all("moving").await;
     assert_eq!(origin.loads(), 1200);
 }
+
+#[tokio::test]
+async fn a_node_connects_and_stays_warm_while_the_first_and_last_slots_of_a_master_are_moving() {
+    let (cluster, origin) = (Cluster::start(3, false, &[]), Origin::new(1));
+    let [from, to] = [0, 1].map(|at| &cluster.masters[at]);
+    let id = |master: &RedisServer| master.run::<String>(&["CLUSTER", "MYID"]);
+    for slot in ["0", "5460"] {
+        to.run::<()>(&["CLUSTER", "SETSLOT", slot, "IMPORTING", &id(from)]);
+        from.run::<()>(&["CLUSTER", "SETSLOT", slot, "MIGRATING", &id(to)]);
+    }
+    let node = patient().cluster().connect(&from.url(), "test").await.unwrap();
+    let cache = node.cache("rows", Policy::ttl(MINUTE).local_ttl(secs(2)));
+    origin.read(&cache).await.unwrap();
+    tokio::time::sleep(secs(3)).await;
+    origin.read(&cache).await.unwrap();
+    assert_eq!((cache.stats().local_hits, origin.loads()), (1, 1));
+}

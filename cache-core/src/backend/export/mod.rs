@@ -24,10 +24,11 @@ pub(super) fn watch(backend: &Backend) {
 /// Each backend asks once a second, and one flush serves them all.
 pub(super) fn flush_if_due() {
     static LAST: Mutex<Option<Instant>> = Mutex::new(None);
-    let mut last = LAST.lock();
-    if last.is_none_or(|last| last.elapsed() > Duration::from_millis(500)) {
+    // A backend does not wait for another's flush.
+    if let Some(mut last) = LAST.try_lock()
+        && last.is_none_or(|last| last.elapsed() > Duration::from_millis(500))
+    {
         *last = Some(Instant::now());
-        drop(last);
         flush_metrics();
     }
 }
