@@ -32,7 +32,7 @@ mod write;
 use std::any::Any;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use arc_swap::ArcSwapOption;
 use tokio::sync::Semaphore;
@@ -51,6 +51,7 @@ pub use self::soon::Soon;
 pub use self::store::Kept;
 pub use self::ticket::Ticket;
 use crate::clock::Instant;
+use crate::codec::{Codec, Comparison};
 use crate::hub::Hub;
 use crate::key::Seed;
 use crate::local::{Order, Sizes, Table};
@@ -99,6 +100,8 @@ pub struct Engine {
     name: Arc<str>,
     hub: Arc<Hub>,
     functions: Functions,
+    /// How a `#[cached]` function that was given this cache can compare its values.
+    comparison: OnceLock<Comparison>,
     rules: Rules,
     /// The numbers in the code, and those with the config file's changes if it has any.
     coded: Settings,
@@ -193,6 +196,7 @@ impl Engine {
             name: name.clone(),
             hub: hub.clone(),
             functions,
+            comparison: OnceLock::new(),
             rules,
             coded: settings,
             tuned: ArcSwapOption::empty(),
@@ -233,6 +237,17 @@ impl Engine {
             return SettingsRef::Tuned(tuned);
         }
         SettingsRef::Coded(&self.coded)
+    }
+
+    pub(crate) fn compare_by(&self, comparison: Comparison) {
+        self.comparison.get_or_init(|| comparison);
+    }
+
+    /// The codec for writing, which checks a value by the best comparison that is known.
+    fn checking_codec(&self) -> Option<Codec> {
+        let mut codec = self.functions.codec?;
+        codec.compare = codec.compare.or(self.comparison.get().copied());
+        Some(codec)
     }
 
     /// The cache's name.

@@ -227,7 +227,7 @@ impl Load {
         let engine = &self.lead.engine;
         let is_needed =
             engine.hub.for_tests || self.grant.as_ref().is_some_and(|grant| grant.lease.is_some());
-        let Some(codec) = engine.functions.codec.as_ref().filter(|_| is_needed) else {
+        let Some(codec) = is_needed.then(|| engine.checking_codec()).flatten() else {
             return Ok(None);
         };
         match (codec.encode(value), engine.hub.max_value_size) {

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 
 use super::for_each_arity;
+use crate::codec::Comparison;
 use crate::engine::{Call, Engine};
+use crate::expansion::Compare;
 use crate::key::Identify;
 use crate::{Cache, Invalidation, Lookup, Value};
 
@@ -54,7 +56,13 @@ impl<P, V: Value> Fit<'_, P, V> {
         self.1.hit(&Parts(parts), identify, self.2 ^ tagger)
     }
 
-    pub fn engine(&self) -> Arc<Engine> {
+    pub fn compare(&self) -> Compare<V> {
+        Compare::NEW
+    }
+
+    /// Only the expansion sees whether the values are `PartialEq` or `Debug`, so it tells the engine.
+    pub fn engine(&self, comparison: Option<Comparison>) -> Arc<Engine> {
+        comparison.into_iter().for_each(|comparison| self.1.compare_by(comparison));
         self.1.clone()
     }
 

@@ -88,6 +88,19 @@ fn order_and_integer_width_do_not_matter() {
 }
 
 #[test]
+fn a_hash_set_has_no_order_behind_an_iterator() {
+    struct AsTexts(std::collections::HashSet<u8>);
+
+    impl Serialize for AsTexts {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            serializer.collect_seq(self.0.iter().map(u8::to_string))
+        }
+    }
+
+    assert_eq!(key(AsTexts((0..50).collect())), key(AsTexts((0..50).collect())));
+}
+
+#[test]
 fn look_alikes_stay_apart() {
     let keys = [
         key(("ab", "c")),

@@ -6,6 +6,7 @@ use syn::spanned::Spanned;
 use syn::{Block, Expr, Ident, Result, Type, parse_quote};
 
 use super::key::{Batch, Key, generic_word};
+use super::site::comparison;
 use super::{Cached, Site, background, detach};
 use crate::function::Function;
 use crate::part::Part;
@@ -74,14 +75,14 @@ pub(super) fn with_cache(
         }
         _ => quote!(::core::option::Option::Some(#variable)),
     });
-    let identifier = identifier(key, false);
+    let (identifier, comparison) = (identifier(key, false), comparison(&quote!(#store.compare())));
     let access = Access {
         prelude: quote_spanned! {span=>
             let #owner = &#cache;
             let #store = #rt::fit::<#shape, _, _>(#owner.__store(), || ::core::option::Option::Some((#(#witness?,)*)));
         },
         hit: quote!(#store.hit(#parts, #identifier, #tagger)),
-        engine: quote!(#store.engine()),
+        engine: quote!(#store.engine(#comparison)),
         call: quote!(#store.call(#parts, #identifier)),
         arguments: key_arguments(key, false),
     };

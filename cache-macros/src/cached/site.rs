@@ -25,6 +25,16 @@ pub(super) struct Site {
     check_self: Option<TokenStream>,
 }
 
+/// The best comparison of values, given an expression of type `Compare`.
+pub(super) fn comparison(compare: &TokenStream) -> TokenStream {
+    let rt = runtime(Span::call_site());
+    quote!({
+        #[allow(unused_imports)]
+        use #rt::{ComparesByDebug as _, ComparesByEq as _, DoesNotCompare as _};
+        (&&&#compare).comparison()
+    })
+}
+
 impl Site {
     pub(super) fn new(cached: &Cached, function: &Function, key: &Key<'_>) -> Result<Self> {
         let output = cacheable_output(function)?;
@@ -46,11 +56,7 @@ impl Site {
         let origin = origin(function, given_name, may_clash);
         let policy = cached.policy(&value, function.output.span())?;
         let codec = quote_spanned!(at_result=> <#value as #rt_at_result::Portable>::FUNCTIONS());
-        let comparison = quote!({
-            #[allow(unused_imports)]
-            use #rt::{ComparesByDebug as _, ComparesByEq as _, DoesNotCompare as _};
-            (&&&#rt::Compare::<#value>::NEW).comparison()
-        });
+        let comparison = comparison(&quote!(#rt::Compare::<#value>::NEW));
         let key_type = key.handle_type("'_").0;
         let key_type = quote!(::core::any::type_name::<#key_type>());
         let make = match (cached.strategy, cached.given.name("local")) {

@@ -136,6 +136,31 @@ on_redis! {
         assert_eq!(loads_on_two_nodes(fleet, "aliases", Aliased { name: "ada".into(), email: None }, PartialEq::eq).await, 1);
     }
 
+    async fn a_function_compares_the_values_of_a_cache_that_it_is_given(fleet) {
+        #[cached(cache = accounts, skip(accounts))]
+        async fn banned(accounts: &Cache<u64, Account>, id: u64) -> Account {
+            Account { id, banned: true }
+        }
+
+        for node in [fleet.node().await, fleet.node().await] {
+            assert!(banned(&node.cache("accounts", Policy::ttl(MINUTE)), 7).await.banned);
+        }
+    }
+
+    async fn a_value_that_stays_in_its_process_outlasts_a_failed_refresh(fleet) {
+        let policy = Policy::refresh(ms(100), MINUTE).check_equality();
+        let accounts = fleet.node().await.cache::<u64, Account>("accounts", policy);
+        // The first value goes to Redis, and the second cannot.
+        for banned in [false, true] {
+            let load = async || Ok::<_, ()>(Account { id: 7, banned });
+            eventually(async || accounts.get_or_load(&7, load).await.unwrap().banned == banned).await;
+        }
+        for _ in 0..3 {
+            tokio::time::sleep(ms(150)).await;
+            assert_eq!(accounts.get_or_load(&7, async || Err(())).await, Ok(Account { id: 7, banned: true }));
+        }
+    }
+
     async fn what_json_can_carry_is_shared_and_the_rest_is_kept_in_the_process(fleet) {
         assert_eq!(loads_on_two_nodes(fleet, "visit", visit(), PartialEq::eq).await, 1);
         let raw = RawValue::from_string("{\"a\": 1}".into()).unwrap();

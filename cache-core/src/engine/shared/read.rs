@@ -8,7 +8,7 @@ use super::{Ask, Ending, Finding, Grant, Session, stored_trust, times_of};
 use crate::RedisError;
 use crate::clock::{AtomicInstant, Instant};
 use crate::codec::{Unreadable, split_witnesses};
-use crate::engine::copy::{Backoff, Basis, Details, LocalCopy, Times};
+use crate::engine::copy::{Backoff, Basis, Details, LocalCopy, Times, Trust};
 use crate::engine::flight::FlightRef;
 use crate::engine::{Engine, Hit, Source};
 use crate::local::{Entry, New};
@@ -81,6 +81,16 @@ impl Engine {
         copy.details.clone().filter(|details| details.id().is_some())
     }
 
+    /// When the node's copy was loaded, if it could not go to Redis and heartbeats vouch for it.
+    /// That Redis lacks such a copy says nothing against it.
+    fn private_copy_born(&self, flight: &FlightRef, ask: Ask) -> Option<Instant> {
+        let guard = self.table.guard();
+        let copy = self.table.find(flight.key.borrowed(), &guard)?;
+        let is_vouched = matches!(copy.details.as_ref()?.trust, Trust::Private)
+            && copy.trusted_until(&self.node, self.settings().local_ttl).1;
+        (is_vouched && !ask.distrusts).then_some(copy.born)
+    }
+
     async fn read_shared(
         &self,
         remote: &Arc<Remote>,
@@ -125,7 +135,9 @@ impl Engine {
                 (matches!(reply.status, Status::Found), stamp.checked.min(reply.sent));
             let is_in_use = is_found
                 || matches!(&reply.entry, Some(Some(stored)) if reply.sent < stored.usable_until);
+            let private_since = self.private_copy_born(flight, ask);
             let outcome = match reply.entry {
+                Some(Some(stored)) if !is_found && Some(stored.born) <= private_since => None,
                 Some(Some(stored)) => Some(
                     self.take_in(remote, flight, (&address, stored, held), checked, is_found)
                         .await?,
@@ -151,11 +163,14 @@ impl Engine {
                     continue;
                 }
                 // Redis has the last word: a copy that it no longer has must not stand in for an error.
-                Some(Err(_)) => {
-                    session.history.reject_last();
-                    self.replace_copy(flight, None);
+                Some(Err(_)) | None => {
+                    if outcome.is_some() {
+                        session.history.reject_last();
+                    }
+                    if private_since.is_none() {
+                        self.replace_copy(flight, None);
+                    }
                 }
-                None => self.replace_copy(flight, None),
             }
             let finding = match reply.status {
                 Status::Busy { until, lease } => Finding::Busy { until, lease },
@@ -291,7 +306,9 @@ impl Engine {
                 Err(_) => {}
             }
         }
-        self.replace_copy(flight, None);
+        if self.private_copy_born(flight, ask).is_none() {
+            self.replace_copy(flight, None);
+        }
         Ok(Finding::Free(grant))
     }
 }

@@ -111,11 +111,17 @@ pub(in crate::key) fn short_word(bytes: &[u8]) -> u64 {
 }
 
 /// Serde presents a hash set as a plain sequence, and a hash map like an ordered one. Only the name
-/// of the type gives them away.
+/// of the type gives them away, or of its iterator, which a `serialize_with` may have adapted.
 fn has_no_order<Collection>() -> bool {
-    let name = std::any::type_name::<Collection>();
-    let outer = name.split_once('<').map_or(name, |(outer, _)| outer);
-    ["HashSet", "HashMap", "BinaryHeap"].iter().any(|name| outer.ends_with(name))
+    let is_adapter = |path: &&str| {
+        path.starts_with("core::iter::")
+            && ["::Map", "::Cloned", "::Copied", "::Filter"].iter().any(|name| path.ends_with(name))
+    };
+    let mut paths = std::any::type_name::<Collection>().split('<');
+    paths.find(|path| !is_adapter(path)).is_some_and(|outer| {
+        outer.starts_with("std::collections::hash::")
+            || ["HashSet", "HashMap", "BinaryHeap"].iter().any(|name| outer.ends_with(name))
+    })
 }
 
 macro_rules! widen {
