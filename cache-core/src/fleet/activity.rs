@@ -145,8 +145,8 @@ impl Activity {
         }
     }
 
-    /// By how much these totals have grown from `earlier` ones. A cache whose totals have fallen was
-    /// dropped and made again, and counts from zero.
+    /// By how much these totals have grown from `earlier` ones. They fall when one of a name's caches is
+    /// dropped, and what the others have done meanwhile is then not known.
     pub(super) fn since(&self, earlier: &Self) -> Self {
         let mut growth = Self::default();
         for (name, totals) in &self.series {
@@ -154,7 +154,7 @@ impl Activity {
                 earlier.series.get(name).into_iter().flatten().chain(std::iter::repeat(&0));
             let grown: Option<Vec<_>> =
                 totals.iter().zip(before).map(|(now, before)| now.checked_sub(*before)).collect();
-            growth.add(name, grown.as_ref().unwrap_or(totals));
+            growth.add(name, &grown.unwrap_or_default());
         }
         growth
     }

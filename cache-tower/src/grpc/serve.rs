@@ -109,6 +109,7 @@ fn key<'a>(
     if is_from_a_client && service != 0 {
         authority += &service.to_string();
     }
+    authority.extend(std::iter::repeat_n('*', rules.lenience().into()));
     if request.headers.keys().any(forwarded::may_name_a_site) {
         authority += &forwarded::site(&request.headers);
     }
@@ -130,6 +131,11 @@ fn key<'a>(
 fn anonymity(rules: &Rules, request: &HeaderMap) -> Option<Vec<HeaderName>> {
     Some(rules.personal_headers(request))
         .filter(|names| !names.iter().any(|name| request.contains_key(name)))
+}
+
+/// A reply has a variant if it is `private`, and so only for callers without credentials.
+fn suits(rules: &Rules, kept: &CachedResponse, request: &HeaderMap) -> bool {
+    kept.0.variant.is_none() || anonymity(rules, request).is_some()
 }
 
 pub(crate) fn serve<S, R, B>(
@@ -156,7 +162,7 @@ where
             engine.lend(&key, &|_| {}, TAGGER, &mut |kept, age| {
                 hit = kept
                     .downcast_ref()
-                    .filter(|kept| vary::suits(kept, &head.headers))
+                    .filter(|kept| suits(&grpc.rules, kept, &head.headers))
                     .map(|kept| grpc.rules.restore(kept, replay(kept, age.get())));
                 hit.is_some()
             });
@@ -186,7 +192,9 @@ where
             let mut begun = None;
             if let Some((call, caller)) = call {
                 let mut suits = |hit: &Hit| {
-                    hit.typed().is_some_and(|hit| vary::suits(&hit.value, &head.headers))
+                    hit.value
+                        .get()
+                        .is_some_and(|kept| suits(&bound.protocol.rules, kept, &head.headers))
                 };
                 match tokio::time::timeout(patience, bound.engine.begin_if(call, &mut suits)).await
                 {
@@ -195,7 +203,6 @@ where
                 }
             }
             let (step, caller) = begun.unwrap_or_else(|| (bound.engine.pass(), Caller::PASSING));
-            // Only the `private` replies to callers without credentials are bound to their requests.
             let is_anonymous = anonymity(&bound.protocol.rules, &head.headers).is_some();
             let may_stand_in =
                 move |hit: &Hit<CachedResponse>| is_anonymous || hit.value.0.variant.is_none();

@@ -98,6 +98,7 @@ pub(super) struct Key<'a> {
     is_https: bool,
     pub(super) who: Who,
     client: Option<Client>,
+    lenience: u8,
     /// Zero for the first variant.
     pub(super) slot: u32,
     /// Whether the request has anything that makes a hit differ from the kept response.
@@ -142,6 +143,7 @@ impl<'a> Key<'a> {
             is_https: request.uri.scheme() == Some(&http::uri::Scheme::HTTPS),
             who: http.rules.who(request, is_authorized)?,
             client: request.uri.authority().and_then(|_| request.extensions.get().copied()),
+            lenience: http.rules.lenience(),
             slot: 0,
             is_special,
         })
@@ -154,6 +156,9 @@ impl Key<'_> {
     pub(super) fn identify(&self, identity: &mut Identity) {
         if let Some(client) = self.client {
             client.hash(identity);
+        }
+        if self.lenience != 0 {
+            self.lenience.hash(identity);
         }
     }
 }

@@ -46,7 +46,7 @@ fn digest_of(names: &[HeaderName], request: &HeaderMap) -> [u8; 32] {
 }
 
 /// Whether a kept response may go to this request.
-pub(crate) fn suits(kept: &CachedResponse, request: &HeaderMap) -> bool {
+pub(super) fn suits(kept: &CachedResponse, request: &HeaderMap) -> bool {
     Search::default().suits(kept, request)
 }
 

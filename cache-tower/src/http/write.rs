@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cache_core::Invalidation;
 use futures::future::join_all;
-use http::header::{AUTHORIZATION, CONTENT_LOCATION, LOCATION};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_LOCATION, LOCATION};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use iri_string::format::ToDedicatedString;
@@ -24,16 +24,17 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
     body: R,
 ) -> Result<Response<CacheBody<B>>, S::Error> {
     let (target, http) = (Target::of(&head), &bound.protocol);
-    let guard = |tag: String| bound.engine.tag_invalidation(&tag);
+    let guard = |tag: &String| bound.engine.tag_invalidation(tag);
     let who = http.rules.who(&head, head.headers.contains_key(AUTHORIZATION));
     let own = http.own_tags(&target.path, who);
     let paths = if own.is_empty() { super::tags::path_tags(&target.path) } else { own };
     // If the request is cancelled or its response is lost, the write may still have happened.
-    let tags = paths
+    let mut tags: Vec<_> = paths
         .into_iter()
         .chain(http.tags.of(&target.path).into_iter().flatten())
-        .chain(http.rules.tags_of(&head));
-    let mut guards: Vec<Invalidation> = tags.map(guard).collect();
+        .chain(http.rules.tags_of(&head))
+        .collect();
+    let mut guards: Vec<Invalidation> = tags.iter().map(guard).collect();
     let response = inner.oneshot(Request::from_parts(head, body)).await?;
     let (status, is_refused) =
         (response.status(), response.extensions().get::<Refusal>().is_some());
@@ -43,10 +44,24 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
         guards.into_iter().for_each(Invalidation::dismiss);
     } else {
         let others = target.also_changed(&response);
-        guards.extend(others.iter().flat_map(|path| super::tags::path_tags(path)).map(guard));
+        tags.extend(others.iter().flat_map(|path| super::tags::path_tags(path)));
+        guards.extend(tags[guards.len()..].iter().map(guard));
         join_all(guards.into_iter().map(Invalidation::committed)).await;
+        if is_streamed(&response) {
+            let guards = tags.iter().map(guard).collect();
+            return Ok(response.map(|body| CacheBody::writing(body, guards)));
+        }
     }
     Ok(response.map(CacheBody::untouched))
+}
+
+/// Whether the handler may go on working while its body is sent.
+fn is_streamed(response: &Response<impl Payload>) -> bool {
+    let body = response.body();
+    !(body.is_end_stream()
+        || body.size_hint().exact().is_some()
+        || response.status() == StatusCode::NO_CONTENT
+        || response.headers().contains_key(CONTENT_LENGTH))
 }
 
 /// Real URLs have bytes that RFC 3986 does not allow. They are escaped while a reference is resolved.

@@ -46,8 +46,10 @@ where
         {
             Some((route, Cached::Http(shared))) => {
                 // A file of routes describes a server, unless the request shows otherwise.
-                let side =
-                    if Side::of(&head) == Side::Client { Side::Client } else { Side::Server };
+                let side = match Side::of(&head) {
+                    Side::Client if shared.spec.name.is_none() => Side::Client,
+                    _ => Side::Server,
+                };
                 side.mark(&mut head, self.id);
                 crate::http::serve(&shared.on(&route.pattern), limited, head, body)
             }

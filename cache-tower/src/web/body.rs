@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use cache_core::Invalidation;
 use futures::FutureExt;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
@@ -19,9 +20,14 @@ pub struct CacheBody<B: Body>(#[pin] Kind<B>);
 
 #[pin_project(project = Projection)]
 enum Kind<B: Body> {
-    Whole { data: Bytes, trailers: Option<Box<HeaderMap>> },
+    Whole {
+        data: Bytes,
+        trailers: Option<Box<HeaderMap>>,
+    },
     Untouched(#[pin] B),
     Resumed(Box<Resumed<B>>),
+    /// The stream that answers a write, and what to invalidate when it ends.
+    Writing(#[pin] B, Vec<Invalidation>),
 }
 
 struct Resumed<B: Body> {
@@ -36,6 +42,10 @@ impl<B: Body> CacheBody<B> {
 
     pub(crate) fn untouched(body: B) -> Self {
         Self(Kind::Untouched(body))
+    }
+
+    pub(crate) fn writing(body: B, guards: Vec<Invalidation>) -> Self {
+        Self(Kind::Writing(body, guards))
     }
 }
 
@@ -61,6 +71,15 @@ impl<B: Body<Data = Bytes>> Body for CacheBody<B> {
                 Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))))
             }
             Projection::Untouched(body) => body.poll_frame(cx),
+            Projection::Writing(mut body, guards) => {
+                let frame = ready!(body.as_mut().poll_frame(cx));
+                let is_last = |frame: &Frame<_>| frame.is_trailers() || body.is_end_stream();
+                if frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(is_last)) {
+                    // One poll invalidates on this node, and the rest goes on in the background.
+                    guards.drain(..).for_each(|guard| _ = guard.committed().now_or_never());
+                }
+                Poll::Ready(frame)
+            }
             Projection::Resumed(body) => match (body.read.pop_front(), &mut body.rest) {
                 (None, Some(rest)) => rest.as_mut().poll_frame(cx),
                 (frame, _) => Poll::Ready(frame),
@@ -71,7 +90,7 @@ impl<B: Body<Data = Bytes>> Body for CacheBody<B> {
     fn is_end_stream(&self) -> bool {
         match &self.0 {
             Kind::Whole { data, trailers } => data.is_empty() && trailers.is_none(),
-            Kind::Untouched(body) => body.is_end_stream(),
+            Kind::Untouched(body) | Kind::Writing(body, _) => body.is_end_stream(),
             Kind::Resumed(body) => {
                 body.read.is_empty() && body.rest.as_ref().is_none_or(|rest| rest.is_end_stream())
             }
@@ -81,7 +100,7 @@ impl<B: Body<Data = Bytes>> Body for CacheBody<B> {
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
             Kind::Whole { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
-            Kind::Untouched(body) => body.size_hint(),
+            Kind::Untouched(body) | Kind::Writing(body, _) => body.size_hint(),
             // With a length, HTTP/1 would send no trailers, and a body that fails would look whole.
             Kind::Whole { .. } | Kind::Resumed(_) => SizeHint::default(),
         }

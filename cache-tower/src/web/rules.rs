@@ -105,6 +105,14 @@ impl Rules {
         }
     }
 
+    /// Not zero if credentials are let through that [`Who`](super::Who) does not show. Such entries
+    /// are kept apart, so that none is served once the rule is strict again.
+    #[inline]
+    pub(crate) fn lenience(&self) -> u8 {
+        let is_each = matches!(self.audience, Audience::Each(_));
+        u8::from(self.ignore_cookies) | u8::from(self.allow_authorization && is_each) << 1
+    }
+
     pub(crate) fn tags_of(&self, request: &Parts) -> Vec<String> {
         self.tags_from.as_ref().map_or(Vec::new(), |tags| tags(request))
     }

@@ -32,6 +32,19 @@ on_both! {
         routes.reload().unwrap_err();
         assert_eq!((as_user().await.as_str(), site.get("/fixed").await.outcome()), ("8", "local_hit"));
     }
+
+    async fn what_was_kept_under_a_lenient_rule_is_not_served_under_the_strict_one(fleet) {
+        let strict = route("/p/{id}", "\"header:a\"");
+        for (rule, credential) in [("ignore_cookies", "cookie"), ("allow_authorization", "authorization")] {
+            let (file, path) = (File::new(format!("{strict}\n{rule} = true")), format!("/p/{rule}"));
+            let routes = Routes::from_file(file.path()).unwrap().backend(fleet.node().await);
+            let site = site(&routes).await;
+            assert_eq!(site.text(&path, &[("a", "same"), (credential, "user=ann")]).await, "1");
+            file.write(&strict);
+            routes.reload().unwrap();
+            assert_eq!(site.text(&path, &[("a", "same")]).await, "2");
+        }
+    }
 }
 
 #[tokio::test]

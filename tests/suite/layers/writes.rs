@@ -137,3 +137,27 @@ async fn routes_that_are_cloned_onto_two_backends_each_use_their_own() {
     }
     assert_eq!(handle.stats().hits, 2);
 }
+
+#[tokio::test]
+async fn a_write_that_answers_with_a_stream_invalidates_again_at_its_end() {
+    use tower::ServiceExt;
+
+    let db = Origin::new(1);
+    let (reader, writer) = (db.clone(), db.clone());
+    let save = async move {
+        writer.set(2);
+        Ok::<_, Infallible>("saved")
+    };
+    let save = futures::FutureExt::shared(save);
+    let route = axum::routing::get(async move || reader.load().await.unwrap().to_string())
+        .post(async move || Body::from_stream(futures::stream::once(save)));
+    let app = Router::new().route("/", route.layer(public()));
+    let send = async |method| {
+        let request = Request::builder().method(method).body(Body::empty()).unwrap();
+        app.clone().oneshot(request).await.unwrap()
+    };
+    let writing = send("POST").await;
+    assert_eq!(Reply::read(send("GET").await).await.text(), "1");
+    assert_eq!(Reply::read(writing).await.text(), "saved");
+    assert_eq!(Reply::read(send("GET").await).await.text(), "2");
+}

@@ -10,9 +10,11 @@ async function api (path, fields = {}, method = 'GET') {
   if (sessionStorage.cacheToken) headers.authorization = `Bearer ${sessionStorage.cacheToken.replace(/[^!-~]/g, '?')}`
   const [query, body] = method === 'GET' ? [`?${new URLSearchParams(fields)}`] : ['', JSON.stringify(fields)]
   const response = await fetch(base + path + query, { method, headers, body, signal: AbortSignal.timeout(10000) })
-  const answer = await response.json().catch(() => ({ error: `HTTP ${response.status}` }))
-  if (answer.error) throw Object.assign(new Error(answer.error), { status: response.status, outcome: answer.outcome })
-  return answer
+  const answer = await response.json().catch(() => null)
+  if (response.ok && answer && !answer.error) return answer
+  // A gateway in front may answer in JSON of its own.
+  const message = typeof answer?.error === 'string' ? answer.error : `HTTP ${response.status}`
+  throw Object.assign(new Error(message), { status: response.status, outcome: answer?.outcome })
 }
 
 // Nodes on one host are told apart by their ids.
