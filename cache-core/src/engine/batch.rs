@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, FuturesUnordered, StreamExt};
+use tokio::sync::Semaphore;
 use tokio::task::coop::unconstrained;
 
 use super::read::{Next, Reader};
@@ -60,11 +61,15 @@ impl Batch {
                 .map(first)
                 .buffer_unordered(AT_ONCE)
                 .boxed();
+            let mut turns = None;
             while let Some((at, found)) = looks.next().await {
                 match found {
                     Ok(step) => batch.note(at, Some(step)),
                     Err(mut reader) => {
                         let engine = engine.clone();
+                        let turns = turns.get_or_insert_with(|| Arc::new(Semaphore::new(AT_ONCE)));
+                        reader.turns = Some(turns.clone());
+                        reader.waiter.poll_factor += (batch.waiting.len() / AT_ONCE) as u32;
                         batch.waiting.push(Box::pin(unconstrained(async move {
                             reader.may_wait = true;
                             (at, Self::resolve(&engine, &mut reader, refreshes_later).await)

@@ -77,12 +77,21 @@ pub(super) struct Waiter {
     failures: u32,
     last_lease: Option<u64>,
     lost_leases: u32,
+    /// How many times longer than [`POLL`] it waits, as one of many keys in a batch.
+    pub(super) poll_factor: u32,
 }
 
 impl Waiter {
     #[inline]
     pub(super) fn new(began: Instant) -> Self {
-        Self { began, has_waited: false, failures: 0, last_lease: None, lost_leases: 0 }
+        Self {
+            began,
+            has_waited: false,
+            failures: 0,
+            last_lease: None,
+            lost_leases: 0,
+            poll_factor: 1,
+        }
     }
 
     pub(super) fn step(
@@ -186,7 +195,7 @@ impl Waiter {
         } else if self.lost_leases >= MAX_LOST_LEASES && !rules.is_lock {
             Action::LoadToo
         } else {
-            Action::WaitUntil(deadline.min(until).min(now + POLL))
+            Action::WaitUntil(deadline.min(until).min(now + POLL * self.poll_factor))
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
+
 use super::copy::LocalCopy;
 use super::decide::Waiter;
 use super::flight::{Flight, FlightRef, Lead, Start, Waiters};
@@ -41,6 +43,8 @@ pub(super) struct Reader {
     /// Flights from this id on began after this caller did.
     pub(super) first_later_flight: u64,
     pub(super) may_wait: bool,
+    /// Limits how many of a batch's waiting keys ask Redis at once.
+    pub(super) turns: Option<Arc<Semaphore>>,
     /// Why it would have to load.
     pub(super) reason: &'static str,
 }
@@ -202,6 +206,7 @@ impl Reader {
             waiter: Waiter::new(engine.node.clock.now()),
             first_later_flight: u64::MAX,
             may_wait: true,
+            turns: None,
             reason: "absent",
         })
     }

@@ -254,6 +254,12 @@ impl Load {
         bytes: Option<Vec<u8>>,
     ) -> Kept {
         let (engine, mut checked) = (self.lead.engine.clone(), grant.stamp.checked);
+        if draft.now - self.started > engine.settings().max_load {
+            tracing::warn!(
+                cache = &*engine.name,
+                "a load took longer than `max_load`, so its result may not be kept"
+            );
+        }
         draft.heed(&self, grant.stamp.invalidated, grant.stamp.doubt_until);
         if !late_tags.is_empty() {
             let tokens = match Box::pin(engine.late_tokens(&late_tags, &grant, self.started)).await

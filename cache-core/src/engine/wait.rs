@@ -172,10 +172,26 @@ impl Reader {
         let (flight, is_refresh, mut session) =
             (lead.flight.clone(), lead.is_refresh, Session::default());
         loop {
+            // No lease is to be had behind this node's own invalidation, and `lock` is worth the wait.
+            if let Some(remote) =
+                engine.hub.remote.as_ref().filter(|remote| remote.outbox.len() > 0)
+                && engine.settings().is_lock()
+            {
+                let targets = Vec::from_iter(flight.targets(&engine.name));
+                let deadline = self.waiter.began + remote.link.timeout;
+                if Box::pin(remote.outbox.settled(&targets, deadline)).await {
+                    return Next::Retry;
+                }
+            }
             // Made before the read, so that a notice that overtakes the reply is not lost.
             let notice = engine.node.bell(&engine.name, &self.key).notified();
+            let turn = match &self.turns {
+                Some(turns) => Box::pin(turns.clone().acquire_owned()).await.ok(),
+                None => None,
+            };
             let (finding, ending) =
                 engine.consult(&flight, &mut session, self.ask(engine, take)).await;
+            drop(turn);
             if let Finding::Found(mut hit) = finding {
                 if session.has_waited() {
                     (hit.source, hit.stale) = (Source::Load, false);

@@ -47,7 +47,7 @@ pub(crate) enum News<'a> {
     /// Every entry of every cache was invalidated.
     AllInvalidated,
     Built,
-    /// A write to preloaded data may still land until then. Its clear comes next.
+    /// A write to preloaded data may still land until then.
     InDoubt(Instant),
     /// One of this node's claims was handed a permit, or had it revoked.
     Permit(&'a [u8]),

@@ -1,5 +1,5 @@
 //! Preloaded data has no lifetime to shorten while a write may still land, so it is cleared again
-//! within each second. Every node that has heard of the write sees to that, since the writer may be
+//! within each second. Every node that has the data sees to that, since the writer may be
 //! gone. Each clear restarts every node's wait, so the fleet still sends about one a second.
 
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::hub::{Hub, Write};
 use crate::node::Target;
 
 pub(super) struct Doubt {
-    pub(super) until: AtomicInstant,
+    until: AtomicInstant,
     /// A wait ends in a clear only if this is still its own.
     latest_wait: Mutex<Arc<()>>,
 }
@@ -23,7 +23,15 @@ impl Doubt {
         Self { until: AtomicInstant::new(Instant::LONG_AGO), latest_wait: Mutex::default() }
     }
 
-    pub(super) fn after_clear(&self, hub: &Arc<Hub>, name: &Arc<str>) {
+    pub(super) fn extend(&self, until: Instant, hub: &Arc<Hub>, name: &Arc<str>) {
+        let is_new = self.until.get() <= hub.node.clock.now();
+        self.until.advance(until);
+        if is_new {
+            self.restart_wait(hub, name);
+        }
+    }
+
+    pub(super) fn restart_wait(&self, hub: &Arc<Hub>, name: &Arc<str>) {
         let wait = Arc::new(());
         let is_latest = Arc::downgrade(&wait);
         *self.latest_wait.lock() = wait;

@@ -290,13 +290,13 @@ impl<V: Value> Preload<V> {
 impl<V: Value> Listener for Preload<V> {
     fn hear(&self, news: News<'_>) {
         if let News::InDoubt(until) = news {
-            return self.doubt.until.advance(until);
+            return self.doubt.extend(until, &self.hub, &self.name);
         } else if matches!(news, News::Cleared) {
             let mut state = self.state.lock();
             (state.clears, state.building) = (state.clears + 1, None);
             drop(state);
             self.swap(None, |_| true);
-            self.doubt.after_clear(&self.hub, &self.name);
+            self.doubt.restart_wait(&self.hub, &self.name);
         }
         if !matches!(news, News::Changed(_)) {
             self.must_check.store(true, Relaxed);

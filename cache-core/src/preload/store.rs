@@ -37,7 +37,7 @@ pub(super) struct State {
 }
 
 /// The reply of `preload.lua`.
-type Reply = (String, String, u64, u64, u64, u64);
+type Reply = (String, String, u64, u64, u64, u64, u64);
 
 /// How the caller's snapshot stands to the log of changes. The numbers are those of `changes.lua`.
 #[derive(Clone, Copy, PartialEq)]
@@ -108,8 +108,9 @@ impl Store {
         self.check_outbox()?;
         let (clock, rounding) = (&self.remote.node.clock, Duration::from_millis(2));
         let sent = clock.now();
-        let (token, snapshot, age, cleared_at, start, head): Reply =
+        let (token, snapshot, age, cleared_at, start, head, doubt): Reply =
             self.remote.link.run(&request).await?;
+        self.remote.node.doubt(&Target::Preload(self.name.clone()), Duration::from_millis(doubt));
         let age = Duration::from_millis(age);
         let published = snapshot.split_once(' ').and_then(|(build, rest)| {
             let (chunks, loaded_at) = rest.split_once(' ')?;

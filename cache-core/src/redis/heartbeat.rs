@@ -31,6 +31,8 @@ const MARK_LIFE: Duration = Duration::from_secs(3600);
 pub(super) struct Mark {
     key: String,
     written: Option<Instant>,
+    /// Whether its slot is migrating, so that the master needs another.
+    is_leaving: bool,
 }
 
 impl Remote {
@@ -42,14 +44,17 @@ impl Remote {
             if self.link.server.is_cluster() { self.link.slots_of(shard) } else { vec![0..=0] };
         let is_own = |slot: &u16| slots.iter().any(|range| range.contains(slot));
         let mut marks = self.marks.lock();
-        let slot = marks.keys().copied().filter(is_own).max().unwrap_or(*slots.last()?.end());
+        let stays = |slot: &u16| marks.get(slot).is_none_or(|mark| !mark.is_leaving);
+        let in_use = marks.keys().copied().filter(is_own).filter(stays).max();
+        let slot = in_use.or_else(|| slots.iter().cloned().flatten().rfind(stays))?;
         // One that came along with a slot would not be renewed, and would look lost if it were used again.
-        marks.retain(|other, _| *other == slot || !is_own(other));
+        marks.retain(|other, mark| *other == slot || mark.is_leaving || !is_own(other));
         let new_mark = || {
             let is_in_slot = |n: &u32| slot_of(itoa::Buffer::new().format(*n).as_bytes()) == slot;
             Mark {
                 key: self.names.mark(self.node.id, (0..).find(is_in_slot).unwrap_or(0)),
                 written: None,
+                is_leaving: false,
             }
         };
         Some((slot, marks.entry(slot).or_insert_with(new_mark).clone()))
@@ -61,22 +66,26 @@ impl Remote {
         shard: &Shard,
         control: &Connection,
     ) -> Result<(), RedisError> {
-        let Some((_, Mark { key, .. })) = self.mark(shard) else { return Ok(()) };
+        let Some((slot, Mark { key, .. })) = self.mark(shard) else { return Ok(()) };
         let probe = PROBE.on(&format!("{key}/probe"));
-        self.unless_moved(control.send::<()>(&probe, false).await).map(drop)
+        self.unless_moved(slot, control.send::<()>(&probe, false).await).map(drop)
     }
 
-    /// Gives `None` for a key whose slot is leaving the master. The next beat may find another.
-    fn unless_moved<T>(&self, reply: Result<T, RedisError>) -> Result<Option<T>, RedisError> {
-        match reply {
-            Err(RedisError::Refused(text))
-                if matches!(text.split_once(' '), Some(("MOVED" | "ASK", _))) =>
-            {
-                self.link.doubted.notify_one();
-                Ok(None)
+    /// Gives `None` if the mark's slot is leaving the master, or has left. The next beat uses another.
+    fn unless_moved<T>(
+        &self,
+        slot: u16,
+        reply: Result<T, RedisError>,
+    ) -> Result<Option<T>, RedisError> {
+        let Err(RedisError::Refused(text)) = &reply else { return reply.map(Some) };
+        match text.split_once(' ') {
+            Some(("ASK", _)) => {
+                self.marks.lock().entry(slot).and_modify(|mark| mark.is_leaving = true);
             }
-            reply => reply.map(Some),
+            Some(("MOVED", _)) => self.link.doubted.notify_one(),
+            _ => return reply.map(Some),
         }
+        Ok(None)
     }
 
     /// For a master whose connections have just broken. No mark will show whether it still has the
@@ -93,11 +102,11 @@ impl Remote {
         shard: &Shard,
         control: &Connection,
     ) -> Result<(), RedisError> {
-        let Some((slot, Mark { key, written })) = self.mark(shard) else { return Ok(()) };
+        let Some((slot, Mark { key, written, .. })) = self.mark(shard) else { return Ok(()) };
         // The loss is dealt with before the mark is overwritten, in case that write's reply never comes.
         let found =
             control.send::<Option<u64>>(&Request::command("HGET").arg(&key).arg("at"), false).await;
-        let Some(found) = self.unless_moved(found)? else { return Ok(()) };
+        let Some(found) = self.unless_moved(slot, found)? else { return Ok(()) };
         let found = found.map_or(Instant::LONG_AGO, Instant::from_nanos);
         if written.is_some_and(|written| found < written) {
             tracing::warn!("Redis has lost writes; the invalidations among them are sent again");

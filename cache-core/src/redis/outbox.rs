@@ -203,6 +203,11 @@ impl Outbox {
             for (_, target, retention) in lost {
                 state.retry(if is_complete { target } else { Target::Tag(TagId::All) }, retention);
             }
+            if !is_complete {
+                // Those that are remembered may all be on their way again already.
+                let retention = Retention { memory: TAG_MEMORY, doubt_until: Instant::LONG_AGO };
+                state.retry(Target::Tag(TagId::All), retention);
+            }
         });
         self.losses.fetch_add(1, SeqCst);
         self.changed.notify_one();
@@ -239,6 +244,23 @@ impl Outbox {
     /// How many have failed at least once.
     pub(crate) fn retrying(&self) -> usize {
         self.state.lock().retrying.len()
+    }
+
+    /// Waits while an invalidation of any of these is on its first way to Redis, and says whether
+    /// one was, and has arrived before `deadline`.
+    pub(crate) async fn settled(&self, targets: &[Target], deadline: Instant) -> bool {
+        let is_sending = || {
+            let state = self.state.lock();
+            targets.iter().any(|target| state.sending.contains_key(target))
+        };
+        let confirmed = async {
+            while let (news, true) = (self.remembered.notified(), is_sending()) {
+                news.await;
+            }
+        };
+        self.clock.now() < deadline
+            && is_sending()
+            && self.clock.before(deadline, confirmed).await.is_some()
     }
 
     /// Whether an invalidation of any of these is pending.

@@ -282,6 +282,16 @@ on_redis! {
         }
     }
 
+    async fn under_lock_a_read_waits_for_an_invalidation_on_its_way_and_loads_once(fleet) {
+        let (node, origin) = (fleet.node().await, Origin::new(1));
+        let cache = node.cache("rows", Policy::lock(MINUTE));
+        origin.read(&cache).await.unwrap();
+        origin.set(2);
+        let (invalidated, read) = tokio::join!(biased; cache.invalidate(&1), origin.read(&cache));
+        assert_eq!((invalidated.is_ok(), read), (true, Ok(2)));
+        assert_eq!((origin.read(&cache).await, origin.loads()), (Ok(2), 2));
+    }
+
     async fn a_slow_reply_does_not_undo_a_notice(fleet) {
         let (node, proxy) = fleet.proxied().await;
         let (slow, [other]) = (node.cache("rows", Policy::ttl(MINUTE)), fleet.caches(Policy::ttl(MINUTE)).await);

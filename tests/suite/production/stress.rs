@@ -191,6 +191,39 @@ on_redis! {
         eventually(async || origin.read(&fleet.node().await.cache("rows", Policy::ttl(MINUTE))).await == Ok(2)).await;
     }
 
+    async fn more_lost_invalidations_than_a_node_remembers_invalidate_everything(fleet) {
+        let ((node, proxy), origin) = (fleet.proxied().await, Origin::new(1));
+        let cache = node.cache("rows", Policy::ttl(10 * MINUTE));
+        origin.read(&cache).await.unwrap();
+        fleet.redis().run::<()>(&["SAVE"]);
+        sleep(ms(1200)).await;
+        proxy.rule(|command| if command.0[0] == b"HSET" { Fate::Refuse } else { Fate::Pass });
+        origin.set(2);
+        cache.invalidate(&1).await.unwrap();
+        for keys in Vec::from_iter(2..10_100).chunks(100) {
+            join_all(keys.iter().map(|key| cache.invalidate(key))).await;
+        }
+        fleet.redis_mut().restart();
+        eventually(async || origin.read(&fleet.node().await.cache("rows", Policy::ttl(10 * MINUTE))).await == Ok(2)).await;
+    }
+
+    async fn a_large_batch_that_waits_for_another_node_gets_its_values(fleet) {
+        let (ids, origin) = (Vec::from_iter(0..8000_u64), Origin::new(1));
+        let rows = |node: Backend| node.cache::<u64, Option<u64>>("rows", Policy::ttl(MINUTE).wait(MINUTE).lease(MINUTE));
+        let [(a, _near), (b, _far)] = [slow(fleet, 5000).await, slow(fleet, 5000).await].map(|(node, link)| (rows(node), link));
+        let load = async |ids: Vec<u64>| origin.clone().load().await.map(|_| ids.into_iter().map(|id| (id, id)).collect::<HashMap<_, _>>());
+        origin.hold(1);
+        let first = a.get_many_or_load(&ids, load);
+        let second = async { origin.reaches(1).await; b.get_many_or_load(&ids, load).await };
+        let release = async {
+            origin.reaches(1).await;
+            sleep(secs(1)).await;
+            origin.release();
+        };
+        let (first, second, ()) = tokio::join!(first, second, release);
+        assert_eq!((first.unwrap().len(), second.unwrap().len(), origin.loads()), (8000, 8000, 1));
+    }
+
     async fn a_large_batch_is_kept_whole_with_redis_far_away(fleet) {
         let ((node, link), ids) = (slow(fleet, 1000).await, Vec::from_iter(0..20_000_u64));
         link.set(ms(40), f64::INFINITY);

@@ -224,4 +224,9 @@ async fn a_node_connects_and_stays_warm_while_the_first_and_last_slots_of_a_mast
     tokio::time::sleep(secs(3)).await;
     origin.read(&cache).await.unwrap();
     assert_eq!((cache.stats().local_hits, origin.loads()), (1, 1));
+    assert_eq!(
+        from.run::<Vec<String>>(&["KEYS", "test:node/*"]).len(),
+        1,
+        "its mark is in another slot"
+    );
 }

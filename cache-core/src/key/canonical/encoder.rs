@@ -119,7 +119,8 @@ fn has_no_order<Collection>() -> bool {
     };
     let mut paths = std::any::type_name::<Collection>().split('<');
     paths.find(|path| !is_adapter(path)).is_some_and(|outer| {
-        outer.starts_with("std::collections::hash::")
+        // A map's keys and its values may be two lists that belong together.
+        outer.strip_prefix("std::collections::hash::").is_some_and(|name| name.ends_with("Iter"))
             || ["HashSet", "HashMap", "BinaryHeap"].iter().any(|name| outer.ends_with(name))
     })
 }

@@ -14,11 +14,12 @@
 --   renew                                  write        5 index, 6 chunk
 --   publish  5 channel, 6 notice, 7 born or 0 for now, 8 the position that the snapshot has
 --   abandon  5 channel, 6 notice
--- Reply {the caller's token or '', sN or '', age of the snapshot, `at` in microseconds or 0, start, head}
+-- Reply {the caller's token or '', sN or '', age of the snapshot, `at` in microseconds or 0, start, head,
+--   for how long a write to the data may still land}
 
 local s, l, action, caller = 's' .. ARGV[1], 'l' .. ARGV[1], ARGV[2], ARGV[3]
 local n, c = 'n' .. ARGV[1], 'c' .. ARGV[1] .. ':'
-local fields = fetch('HMGET', s, l, 'at', n)
+local fields = fetch('HMGET', s, l, 'at', n, 'u')
 local start, head = string.match(fields[4] or '', '^(%d+) (%d+)$')
 start, head = start or '0', head or '0'
 local build, chunks, born = string.match(fields[1] or '', '^(%x+) (%d+) (%d+)$')
@@ -93,4 +94,4 @@ end
 if action == 'publish' or action == 'abandon' then
   notices = {{ARGV[5], ARGV[6]}}
 end
-reply = {mine and token or '', build and (build .. ' ' .. chunks .. ' ' .. born) or '', math.max(0, now - (born or now)), math.floor((tonumber(fields[3]) or 0) * 1000), start, head}
+reply = {mine and token or '', build and (build .. ' ' .. chunks .. ' ' .. born) or '', math.max(0, now - (born or now)), math.floor((tonumber(fields[3]) or 0) * 1000), start, head, math.max(0, (tonumber(fields[5]) or 0) - now)}
