@@ -43,6 +43,8 @@ pub(super) struct Reader {
     /// Flights from this id on began after this caller did.
     pub(super) first_later_flight: u64,
     pub(super) may_wait: bool,
+    /// Until when it waits for this node's invalidations to reach Redis, once it has met one.
+    pub(super) outbox_deadline: Instant,
     /// Limits how many of a batch's waiting keys ask Redis at once.
     pub(super) turns: Option<Arc<Semaphore>>,
     /// Why it would have to load.
@@ -206,6 +208,7 @@ impl Reader {
             waiter: Waiter::new(engine.node.clock.now()),
             first_later_flight: u64::MAX,
             may_wait: true,
+            outbox_deadline: Instant::NEVER,
             turns: None,
             reason: "absent",
         })

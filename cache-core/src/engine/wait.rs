@@ -173,13 +173,17 @@ impl Reader {
             (lead.flight.clone(), lead.is_refresh, Session::default());
         loop {
             // No lease is to be had behind this node's own invalidation, and `lock` is worth the wait.
-            if let Some(remote) =
-                engine.hub.remote.as_ref().filter(|remote| remote.outbox.len() > 0)
+            if let Some(remote) = &engine.hub.remote
+                && remote.outbox.covers(flight.targets(&engine.name))
                 && engine.settings().is_lock()
+                && remote.link.outage().is_none()
             {
-                let targets = Vec::from_iter(flight.targets(&engine.name));
-                let deadline = self.waiter.began + remote.link.timeout;
-                if Box::pin(remote.outbox.settled(&targets, deadline)).await {
+                let (clock, targets) =
+                    (&engine.node.clock, Vec::from_iter(flight.targets(&engine.name)));
+                let now = clock.now();
+                self.outbox_deadline = self.outbox_deadline.min(now + remote.link.timeout);
+                let settled = clock.before(self.outbox_deadline, remote.outbox.settled(&targets));
+                if now < self.outbox_deadline && Box::pin(settled).await.is_some() {
                     return Next::Retry;
                 }
             }

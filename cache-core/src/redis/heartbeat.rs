@@ -35,13 +35,18 @@ pub(super) struct Mark {
     is_leaving: bool,
 }
 
+/// `MOVED` or `ASK`, if the error is one of them.
+fn redirection(error: &RedisError) -> Option<&str> {
+    let RedisError::Refused(text) = error else { return None };
+    text.split(' ').next().filter(|word| matches!(*word, "MOVED" | "ASK"))
+}
+
 impl Remote {
     /// On a Cluster, a mark stays in its slot for as long as the master has that, and the master's
     /// successor takes it over. A new one goes in the highest slot, which a reshard moves last.
     /// A master without slots has none.
     fn mark(&self, shard: &Shard) -> Option<(u16, Mark)> {
-        let slots =
-            if self.link.server.is_cluster() { self.link.slots_of(shard) } else { vec![0..=0] };
+        let slots = self.link.slots_of(shard);
         let is_own = |slot: &u16| slots.iter().any(|range| range.contains(slot));
         let mut marks = self.marks.lock();
         let stays = |slot: &u16| marks.get(slot).is_none_or(|mark| !mark.is_leaving);
@@ -66,26 +71,12 @@ impl Remote {
         shard: &Shard,
         control: &Connection,
     ) -> Result<(), RedisError> {
-        let Some((slot, Mark { key, .. })) = self.mark(shard) else { return Ok(()) };
+        let Some((_, Mark { key, .. })) = self.mark(shard) else { return Ok(()) };
         let probe = PROBE.on(&format!("{key}/probe"));
-        self.unless_moved(slot, control.send::<()>(&probe, false).await).map(drop)
-    }
-
-    /// Gives `None` if the mark's slot is leaving the master, or has left. The next beat uses another.
-    fn unless_moved<T>(
-        &self,
-        slot: u16,
-        reply: Result<T, RedisError>,
-    ) -> Result<Option<T>, RedisError> {
-        let Err(RedisError::Refused(text)) = &reply else { return reply.map(Some) };
-        match text.split_once(' ') {
-            Some(("ASK", _)) => {
-                self.marks.lock().entry(slot).and_modify(|mark| mark.is_leaving = true);
-            }
-            Some(("MOVED", _)) => self.link.doubted.notify_one(),
-            _ => return reply.map(Some),
+        match control.send::<()>(&probe, false).await {
+            Err(error) if redirection(&error).is_some() => Ok(()),
+            outcome => outcome,
         }
-        Ok(None)
     }
 
     /// For a master whose connections have just broken. No mark will show whether it still has the
@@ -104,14 +95,24 @@ impl Remote {
     ) -> Result<(), RedisError> {
         let Some((slot, Mark { key, written, .. })) = self.mark(shard) else { return Ok(()) };
         // The loss is dealt with before the mark is overwritten, in case that write's reply never comes.
-        let found =
-            control.send::<Option<u64>>(&Request::command("HGET").arg(&key).arg("at"), false).await;
-        let Some(found) = self.unless_moved(slot, found)? else { return Ok(()) };
-        let found = found.map_or(Instant::LONG_AGO, Instant::from_nanos);
+        let read = Request::command("HGET").arg(&key).arg("at");
+        let found = match control.send::<Option<u64>>(&read, false).await {
+            Ok(found) => found.map_or(Instant::LONG_AGO, Instant::from_nanos),
+            Err(error) => {
+                if redirection(&error).ok_or(error.clone())? == "MOVED" {
+                    self.link.doubted.notify_one();
+                    return Ok(());
+                }
+                // The key has gone ahead of its slot. On a master that was away, it may be lost instead.
+                self.marks.lock().entry(slot).and_modify(|mark| mark.is_leaving = true);
+                if written.is_some() && !shard.is_up() {
+                    self.make_up_for_loss(Instant::LONG_AGO);
+                }
+                return Ok(());
+            }
+        };
         if written.is_some_and(|written| found < written) {
-            tracing::warn!("Redis has lost writes; the invalidations among them are sent again");
-            self.outbox.resend_since(found);
-            self.node.note_gap();
+            self.make_up_for_loss(found);
         }
         let now = self.node.clock.now();
         let set = Request::command("HSET").arg(&key).arg("at").arg(now.as_nanos());
@@ -126,6 +127,12 @@ impl Remote {
             Err(RedisError::Refused(_)) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    fn make_up_for_loss(&self, since: Instant) {
+        tracing::warn!("Redis has lost writes; the invalidations among them are sent again");
+        self.outbox.resend_since(since);
+        self.node.note_gap();
     }
 
     pub(super) async fn remove_marks(&self) {

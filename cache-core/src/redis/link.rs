@@ -88,8 +88,11 @@ impl Link {
         self.with_shard(key.as_bytes(), |shard| Arc::as_ptr(shard).addr())
     }
 
-    /// The slots that a Cluster's master has, in order.
+    /// The slots that a master has, in order. Outside a Cluster, there is only slot zero.
     pub(super) fn slots_of(&self, shard: &Shard) -> Vec<RangeInclusive<u16>> {
+        if !self.server.is_cluster() {
+            return std::iter::once(0..=0).collect();
+        }
         let routes = self.routes.load();
         let own =
             routes.ranges.iter().filter(|range| Some(&range.master) == shard.endpoint.as_ref());

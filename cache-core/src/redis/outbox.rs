@@ -246,21 +246,12 @@ impl Outbox {
         self.state.lock().retrying.len()
     }
 
-    /// Waits while an invalidation of any of these is on its first way to Redis, and says whether
-    /// one was, and has arrived before `deadline`.
-    pub(crate) async fn settled(&self, targets: &[Target], deadline: Instant) -> bool {
-        let is_sending = || {
-            let state = self.state.lock();
-            targets.iter().any(|target| state.sending.contains_key(target))
-        };
-        let confirmed = async {
-            while let (news, true) = (self.remembered.notified(), is_sending()) {
-                news.await;
-            }
-        };
-        self.clock.now() < deadline
-            && is_sending()
-            && self.clock.before(deadline, confirmed).await.is_some()
+    /// Returns once no invalidation of any of these is pending.
+    pub(crate) async fn settled(&self, targets: &[Target]) {
+        while let (news, true) = (self.remembered.notified(), self.covers(targets.iter().cloned()))
+        {
+            news.await;
+        }
     }
 
     /// Whether an invalidation of any of these is pending.

@@ -106,6 +106,10 @@ impl Shard {
         }
     }
 
+    pub(super) fn is_up(&self) -> bool {
+        matches!(*self.state.borrow(), State::Up(_))
+    }
+
     pub(super) async fn lost(&self) {
         self.until(|state| !matches!(state, State::Up(_))).await;
     }

@@ -12,7 +12,7 @@ use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use tower::ServiceExt;
 
-use super::{Http, original_path};
+use super::{Http, Side, original_path};
 use crate::CacheBody;
 use crate::cache::Bound;
 use crate::web::{Origin, Payload, Refusal, Rules};
@@ -35,6 +35,8 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
         .chain(http.rules.tags_of(&head))
         .collect();
     let mut guards: Vec<Invalidation> = tags.iter().map(guard).collect();
+    // A client often drops a body unread, which says nothing about its write.
+    let may_be_serving = Side::of(&head) != Side::Client;
     let response = inner.oneshot(Request::from_parts(head, body)).await?;
     let (status, is_refused) =
         (response.status(), response.extensions().get::<Refusal>().is_some());
@@ -47,7 +49,7 @@ pub(super) async fn write<S: Origin<R, B>, R, B: Payload>(
         tags.extend(others.iter().flat_map(|path| super::tags::path_tags(path)));
         guards.extend(tags[guards.len()..].iter().map(guard));
         join_all(guards.into_iter().map(Invalidation::committed)).await;
-        if is_streamed(&response) {
+        if may_be_serving && is_streamed(&response) {
             let guards = tags.iter().map(guard).collect();
             return Ok(response.map(|body| CacheBody::writing(body, guards)));
         }

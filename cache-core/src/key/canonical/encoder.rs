@@ -120,7 +120,9 @@ fn has_no_order<Collection>() -> bool {
     let mut paths = std::any::type_name::<Collection>().split('<');
     paths.find(|path| !is_adapter(path)).is_some_and(|outer| {
         // A map's keys and its values may be two lists that belong together.
-        outer.strip_prefix("std::collections::hash::").is_some_and(|name| name.ends_with("Iter"))
+        outer
+            .strip_prefix("std::collections::hash::")
+            .is_some_and(|name| name.starts_with("set::") || name.ends_with("Iter"))
             || ["HashSet", "HashMap", "BinaryHeap"].iter().any(|name| outer.ends_with(name))
     })
 }
