@@ -283,7 +283,8 @@ on_redis! {
     }
 
     async fn under_lock_a_read_waits_for_an_invalidation_on_its_way_and_loads_once(fleet) {
-        let (node, origin) = (fleet.node().await, Origin::new(1));
+        let ((node, proxy), origin) = (fleet.proxied().await, Origin::new(1));
+        proxy.rule(|command| if command.is_invalidation() { Fate::Delay(ms(20)) } else { Fate::Pass });
         let cache = node.cache("rows", Policy::lock(MINUTE));
         origin.read(&cache).await.unwrap();
         origin.set(2);
