@@ -1,7 +1,7 @@
 //! The shared tier. It moves bytes, leases and notices; the engine decides what they mean.
 //!
 //! From the bottom up: `client` talks to one server, and `shard` and `link` route requests and hold
-//! the breakers. `supervisor`, `heartbeat` and `notices` keep the node in touch with each master.
+//! the breakers. `supervisor`, `heartbeat`, `mark` and `notices` keep the node in touch with each master.
 //! `queue`, `read`, `lease`, `tokens`, `witnesses` and `invalidate` are the operations on entries.
 
 #[cfg_attr(not(feature = "redis"), path = "no_client.rs")]
@@ -11,6 +11,7 @@ mod invalidate;
 mod keeper;
 mod lease;
 mod link;
+mod mark;
 mod names;
 mod notices;
 mod options;
@@ -37,12 +38,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::client::Server;
-use self::heartbeat::Mark;
 pub(crate) use self::invalidate::Unsent;
 use self::keeper::Keeper;
 pub(crate) use self::keeper::Renewal;
 pub(crate) use self::lease::{Address, Ending, Fill, Lease};
 use self::link::Link;
+use self::mark::Mark;
 pub(crate) use self::names::Names;
 use self::notices::Seen;
 #[cfg(feature = "redis")]
