@@ -240,7 +240,7 @@ on_redis! {
             cache.get_or_load(&2, || Origin::new(1).load()).await.unwrap();
             costs.push(statistic(fleet.redis(), "commandstats", ":calls="));
         }
-        // The margin is for reading a token again, which depends on the time.
-        assert!(costs[2] <= costs[1] + 10, "{costs:?}");
+        // The margin is for heartbeats and for reading a token again, which depend on the time.
+        assert!(costs[2] <= costs[1] + 50, "{costs:?}");
     }
 }
