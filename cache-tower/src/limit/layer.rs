@@ -77,7 +77,7 @@ pub struct LimitLayer<P: Subject, K>(pub(crate) Arc<Gate<P::Request>>, PhantomDa
 
 impl ConcurrencyLimitLayer<LimitWeb> {
     /// Limits HTTP requests. A permit lasts until the response's body ends or is dropped, and for
-    /// [`max_hold`](Self::max_hold) at most.
+    /// the limiter's `max_hold` at most.
     pub fn http(name: impl Into<String>, max: u32) -> Self {
         Self::new(name.into(), Some(max))
     }
