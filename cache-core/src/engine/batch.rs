@@ -61,14 +61,15 @@ impl Batch {
                 .map(first)
                 .buffer_unordered(AT_ONCE)
                 .boxed();
-            let mut turns = None;
+            let mut request_limit = None;
             while let Some((at, found)) = looks.next().await {
                 match found {
                     Ok(step) => batch.note(at, Some(step)),
                     Err(mut reader) => {
                         let engine = engine.clone();
-                        let turns = turns.get_or_insert_with(|| Arc::new(Semaphore::new(AT_ONCE)));
-                        reader.turns = Some(turns.clone());
+                        let limit =
+                            request_limit.get_or_insert_with(|| Arc::new(Semaphore::new(AT_ONCE)));
+                        reader.request_limit = Some(limit.clone());
                         reader.waiter.poll_factor += (batch.waiting.len() / AT_ONCE) as u32;
                         batch.waiting.push(Box::pin(unconstrained(async move {
                             reader.may_wait = true;

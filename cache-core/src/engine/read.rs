@@ -46,7 +46,7 @@ pub(super) struct Reader {
     /// Until when it waits for this node's invalidations to reach Redis, once it has met one.
     pub(super) outbox_deadline: Instant,
     /// Limits how many of a batch's waiting keys ask Redis at once.
-    pub(super) turns: Option<Arc<Semaphore>>,
+    pub(super) request_limit: Option<Arc<Semaphore>>,
     /// Why it would have to load.
     pub(super) reason: &'static str,
 }
@@ -209,7 +209,7 @@ impl Reader {
             first_later_flight: u64::MAX,
             may_wait: true,
             outbox_deadline: Instant::NEVER,
-            turns: None,
+            request_limit: None,
             reason: "absent",
         })
     }

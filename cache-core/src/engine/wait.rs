@@ -11,6 +11,7 @@ use super::marks::Mark;
 use super::read::{Next, Reader};
 use super::shared::{Ask, Ending, Finding, Session, Take};
 use super::{Engine, Hit, Source, Step, Ticket};
+use crate::redis::Remote;
 
 /// A caller's place among a flight's waiters.
 pub(super) struct Joined {
@@ -162,6 +163,24 @@ impl Reader {
                 && details.is_none_or(|details| details.witnesses_are_alive())
     }
 
+    /// Waits until this node's invalidations of the key have reached Redis, and says whether they
+    /// have. No lease is to be had before that, so under `lock` a load could run beside another.
+    async fn wait_for_outbox(
+        &mut self,
+        engine: &Engine,
+        remote: &Remote,
+        flight: &FlightRef,
+    ) -> bool {
+        if remote.link.outage().is_some() {
+            return false;
+        }
+        let (clock, targets) = (&engine.node.clock, Vec::from_iter(flight.targets(&engine.name)));
+        let now = clock.now();
+        self.outbox_deadline = self.outbox_deadline.min(now + remote.link.timeout);
+        let settled = clock.before(self.outbox_deadline, remote.outbox.settled(&targets));
+        now < self.outbox_deadline && settled.await.is_some()
+    }
+
     /// Gets this node's flight a value or the lease, waiting for other nodes if it must.
     pub(super) async fn lead(
         &mut self,
@@ -172,30 +191,22 @@ impl Reader {
         let (flight, is_refresh, mut session) =
             (lead.flight.clone(), lead.is_refresh, Session::default());
         loop {
-            // No lease is to be had behind this node's own invalidation, and `lock` is worth the wait.
             if let Some(remote) = &engine.hub.remote
                 && remote.outbox.covers(flight.targets(&engine.name))
                 && engine.settings().is_lock()
-                && remote.link.outage().is_none()
+                && Box::pin(self.wait_for_outbox(engine, remote, &flight)).await
             {
-                let (clock, targets) =
-                    (&engine.node.clock, Vec::from_iter(flight.targets(&engine.name)));
-                let now = clock.now();
-                self.outbox_deadline = self.outbox_deadline.min(now + remote.link.timeout);
-                let settled = clock.before(self.outbox_deadline, remote.outbox.settled(&targets));
-                if now < self.outbox_deadline && Box::pin(settled).await.is_some() {
-                    return Next::Retry;
-                }
+                return Next::Retry;
             }
             // Made before the read, so that a notice that overtakes the reply is not lost.
             let notice = engine.node.bell(&engine.name, &self.key).notified();
-            let turn = match &self.turns {
-                Some(turns) => Box::pin(turns.clone().acquire_owned()).await.ok(),
+            let permit = match &self.request_limit {
+                Some(limit) => Box::pin(limit.clone().acquire_owned()).await.ok(),
                 None => None,
             };
             let (finding, ending) =
                 engine.consult(&flight, &mut session, self.ask(engine, take)).await;
-            drop(turn);
+            drop(permit);
             if let Finding::Found(mut hit) = finding {
                 if session.has_waited() {
                     (hit.source, hit.stale) = (Source::Load, false);

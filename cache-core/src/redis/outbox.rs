@@ -213,7 +213,8 @@ impl Outbox {
         self.changed.notify_one();
     }
 
-    /// The same for what may not be lost at all, which is not worth invalidating everything for.
+    /// Sends again what is remembered from `since` on, in case Redis has lost it. No loss is known,
+    /// so it never invalidates everything.
     pub(super) fn resend_remembered(&self, since: Instant) {
         let state = self.state.lock();
         let remembered =

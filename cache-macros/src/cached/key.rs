@@ -48,9 +48,10 @@ impl<'a> Key<'a> {
             .map(|expr| binding(function, expr))
             .collect::<Result<Vec<_>>>()?;
         // An instance that has its own cache need not be told from others.
-        let has_cache = |name: Ident| given.value("cache").is_some_and(|cache| uses(cache, &name));
-        let is_skipped =
-            |name: &Ident| skipped.contains(&name) || name == "self" && has_cache(name.clone());
+        let is_skipped = |name: &Ident| {
+            skipped.contains(&name)
+                || name == "self" && given.value("cache").is_some_and(|cache| uses(cache, name))
+        };
         let mut parts = Vec::new();
         if let Some(key) = given.value("key") {
             for expr in part::split(key)? {

@@ -128,14 +128,14 @@ fn key<'a>(
 }
 
 /// The headers that could tell one caller of the audience from another, if the request has none of them.
-fn anonymity(rules: &Rules, request: &HeaderMap) -> Option<Vec<HeaderName>> {
+fn absent_credentials(rules: &Rules, request: &HeaderMap) -> Option<Vec<HeaderName>> {
     Some(rules.personal_headers(request))
         .filter(|names| !names.iter().any(|name| request.contains_key(name)))
 }
 
 /// A reply has a variant if it is `private`, and so only for callers without credentials.
 fn suits(rules: &Rules, kept: &CachedResponse, request: &HeaderMap) -> bool {
-    kept.0.variant.is_none() || anonymity(rules, request).is_some()
+    kept.0.variant.is_none() || absent_credentials(rules, request).is_some()
 }
 
 pub(crate) fn serve<S, R, B>(
@@ -203,7 +203,7 @@ where
                 }
             }
             let (step, caller) = begun.unwrap_or_else(|| (bound.engine.pass(), Caller::PASSING));
-            let is_anonymous = anonymity(&bound.protocol.rules, &head.headers).is_some();
+            let is_anonymous = absent_credentials(&bound.protocol.rules, &head.headers).is_some();
             let may_stand_in =
                 move |hit: &Hit<CachedResponse>| is_anonymous || hit.value.0.variant.is_none();
             let exchange =
@@ -254,7 +254,7 @@ where
             // The caller has its answer, so its deadline no longer applies.
             request.headers_mut().remove("grpc-timeout");
         }
-        let personal = anonymity(&grpc.rules, request.headers());
+        let personal = absent_credentials(&grpc.rules, request.headers());
         let declined = || if caller.is_stranger { Loaded::Withheld } else { Loaded::Declined };
         let mut response = match inner.oneshot(request).await {
             Ok(response) => response,

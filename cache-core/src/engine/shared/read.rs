@@ -91,6 +91,12 @@ impl Engine {
         (is_vouched && !ask.distrusts).then_some(copy.born)
     }
 
+    fn drop_unless_private(&self, flight: &FlightRef, ask: Ask) {
+        if self.private_copy_born(flight, ask).is_none() {
+            self.replace_copy(flight, None);
+        }
+    }
+
     async fn read_shared(
         &self,
         remote: &Arc<Remote>,
@@ -135,9 +141,12 @@ impl Engine {
                 (matches!(reply.status, Status::Found), stamp.checked.min(reply.sent));
             let is_in_use = is_found
                 || matches!(&reply.entry, Some(Some(stored)) if reply.sent < stored.usable_until);
-            let private_since = self.private_copy_born(flight, ask);
             let outcome = match reply.entry {
-                Some(Some(stored)) if !is_found && Some(stored.born) <= private_since => None,
+                Some(Some(stored))
+                    if !is_found && Some(stored.born) <= self.private_copy_born(flight, ask) =>
+                {
+                    None
+                }
                 Some(Some(stored)) => Some(
                     self.take_in(remote, flight, (&address, stored, held), checked, is_found)
                         .await?,
@@ -163,14 +172,11 @@ impl Engine {
                     continue;
                 }
                 // Redis has the last word: a copy that it no longer has must not stand in for an error.
-                Some(Err(_)) | None => {
-                    if outcome.is_some() {
-                        session.history.reject_last();
-                    }
-                    if private_since.is_none() {
-                        self.replace_copy(flight, None);
-                    }
+                Some(Err(_)) => {
+                    session.history.reject_last();
+                    self.drop_unless_private(flight, ask);
                 }
+                None => self.drop_unless_private(flight, ask),
             }
             let finding = match reply.status {
                 Status::Busy { until, lease } => Finding::Busy { until, lease },
@@ -306,9 +312,7 @@ impl Engine {
                 Err(_) => {}
             }
         }
-        if self.private_copy_born(flight, ask).is_none() {
-            self.replace_copy(flight, None);
-        }
+        self.drop_unless_private(flight, ask);
         Ok(Finding::Free(grant))
     }
 }
